@@ -1,6 +1,7 @@
 """Scanning of nested brackets, in linear time and without recursion."""
 
 import re
+from collections.abc import Iterator
 
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BRACKET = r"(?P<open>\\\{|\\begin\b|[({\[])|(?P<close>\\\}|\\end\b|[)}\]])"
@@ -35,17 +36,24 @@ def nesting_depth(text: str) -> int:
     return deepest
 
 
-def split_outside_brackets(text: str, separator: str) -> tuple[list[str], list[str]]:
-    """Split at the pattern `separator` where no bracket is open. Return the parts and the separators."""
-    parts, separators = [], []
-    depth = start = 0
-    for token in re.finditer(f"{_BRACKET}|{separator}", text):
+def find_outside_brackets(text: str, pattern: str) -> Iterator[re.Match[str]]:
+    """Yield the matches of `pattern` where no bracket is open."""
+    depth = 0
+    for token in re.finditer(f"{_BRACKET}|{pattern}", text):
         if token["open"]:
             depth += 1
         elif token["close"]:
             depth -= 1
         elif depth == 0:
-            parts.append(text[start : token.start()].strip())
-            separators.append(token[0])
-            start = token.end()
+            yield token
+
+
+def split_outside_brackets(text: str, separator: str) -> tuple[list[str], list[str]]:
+    """Split at the pattern `separator` where no bracket is open. Return the parts and the separators."""
+    parts, separators = [], []
+    start = 0
+    for token in find_outside_brackets(text, separator):
+        parts.append(text[start : token.start()].strip())
+        separators.append(token[0])
+        start = token.end()
     return [*parts, text[start:].strip()], separators

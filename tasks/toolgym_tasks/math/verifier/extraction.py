@@ -13,7 +13,8 @@ _OR_BETWEEN_BOXES = re.compile(
     r"(?:[\s$,(){}~]|\\[()\[\],; ]|\\text|\\q?quad|maybe|perhaps|possibly)*+or"
     r"(?:[\s$,(){}~]|\\[()\[\],; ]|\\q?quad|maybe|perhaps|possibly|[a-z]\s*=)*+"
 )
-_MARKER = re.compile(r"(?:####(?!#)|[Aa](?i:nswer is)\b)[\s:]*+(?:\*\*[\s:]++)?")
+# A capitalised `####` line with more text under it is a Markdown heading.
+_MARKER = re.compile(r"(?:####(?!#|\s[A-Z][a-z][^\n]{0,80}\n+\S)|[Aa](?i:nswer is)\b)[\s:]*+(?:\*\*[\s:]++)?")
 _DISPLAY = re.compile(r"(?:\$\$.*?\$\$|\\\[.*?\\\])?", re.DOTALL)
 _END_OF_STATEMENT = re.compile(r"\n|\.\**\s+(?=[A-Z])|,?\s(?:because|since)\b|,\s(?:which|as)\b")
 _SECOND_GUESS = re.compile(r"[\s(]*+(?:or|maybe|perhaps|possibly|alternatively)\b", re.IGNORECASE)
@@ -65,4 +66,6 @@ def _stated_answer(text: str) -> str:
             break
     if len(rest) > MAX_ANSWER_LENGTH:
         return ""
+    if rest.startswith("**"):
+        rest = rest.replace("**", "")
     return rest.strip().removesuffix(".").strip("*`").removesuffix(".")

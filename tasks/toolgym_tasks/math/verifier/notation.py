@@ -38,9 +38,9 @@ _SYNONYMS = {
     **dict.fromkeys(["emptyset", "varnothing"], r"\{\}"),
     **dict.fromkeys(["vert", "lvert", "rvert", "mid"], "|"),
     **dict.fromkeys(["degree", "textdegree"], "°"),
-    **{"neq": r"\ne", "lt": "<", "gt": ">", "div": "/", "lbrace": r"\{", "rbrace": r"\}", "lor": " or "},
-    **{"langle": "(", "rangle": ")", "bar": r"\overline", "backslash": r"\setminus"},
-    **{"%": "%", "$": "＄", "textdollar": "＄", "pounds": "£", "euro": "€"},
+    "neq": r"\ne", "lt": "<", "gt": ">", "div": "/", "lbrace": r"\{", "rbrace": r"\}", "lor": " or ",
+    "langle": "(", "rangle": ")", "bar": r"\overline", "backslash": r"\setminus",
+    "%": "%", "$": "＄", "textdollar": "＄", "pounds": "£", "euro": "€",
 }
 _COMMAND = re.compile(r"\\([A-Za-z]+|.)")
 _FONT = re.compile(
@@ -57,6 +57,8 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\$", ""),
+        (r"\{([:=])\}", r"\1"),
+        (r"(?i)^\s*(?:final )?answer\s*:", ""),
         (r"\^\s*(?:\\circ|°|\{\s*(?:\\circ|°)\s*\})", "°"),
         (r"\*\*", "^"),
         (r"\*", r"\\cdot "),

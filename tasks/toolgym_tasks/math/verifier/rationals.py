@@ -8,12 +8,10 @@ MAX_EXPONENT_DIGITS = 3
 _REPEATING = r"\d*\.\d*(?:\\overline\{\d+\}|\(\d+\)|\\dot\{\d\}(?:\d*\\dot\{\d\})?)"
 _DECIMAL = r"(?:\d+(?:\.\d+)?|\.\d+)"
 _MIXED = r"(?<![\^_/])\d+(?:\s*\\frac\{\s*\d+\s*\}\{\s*\d+\s*\}|\s+\d+/\d+)"
-# One unsigned literal. `2e+1` is left out: it may as well be Euler's number.
-LITERAL = re.compile(
-    rf"(?P<repeating>{_REPEATING})|(?P<mixed>{_MIXED})"
-    rf"|{_DECIMAL}(?:(?:e(?:\d|[-+]\d\d|-[2-9])|E[-+]?\d)\d*+(?![.A-Za-z]))?",
-    re.ASCII,
-)
+# `2e+1` and `2e-1` are left out: models mean Euler's number by them.
+_SCIENTIFIC = r"(?:\d*\.\d+[eE][-+]?\d|\d+(?:e(?:\d|[-+]\d\d|-[2-9])|E[-+]?\d))\d*+(?![.A-Za-z])"
+# One unsigned number.
+LITERAL = re.compile(rf"(?P<repeating>{_REPEATING})|(?P<mixed>{_MIXED})|{_SCIENTIFIC}|{_DECIMAL}", re.ASCII)
 _SIGNED = rf"\s*([-+]?{_DECIMAL})\s*"
 _QUOTIENT = re.compile(rf"\\frac\{{{_SIGNED}\}}\{{{_SIGNED}\}}|{_SIGNED}/{_SIGNED}", re.ASCII)
 _TIMES_POWER_OF_TEN = re.compile(

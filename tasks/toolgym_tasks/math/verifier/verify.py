@@ -1,21 +1,64 @@
 """Scores a response against a reference."""
 
+from functools import lru_cache
+
 from toolgym import InputError, Verdict
 
-from .extraction import extract_answer
+from .answers import expressions
+from .brackets import nesting_depth
+from .comparison import NeedsSympy, RationalAlgebra, answers_match
+from .extraction import MAX_ANSWER_LENGTH, extract_answer
 from .notation import tidy
+from .pool import POOL
+from .protocol import Reply
 from .rationals import parse_rational
+from .reading import read
+
+MAX_NESTING = 20
 
 
 def verify_math(response: str, reference: str) -> Verdict:
-    """Score 1.0 if the response's final answer equals `reference` exactly, and 0.0 if not."""
-    if not reference.strip():
-        raise InputError("the reference answer is empty")
+    """Score 1.0 if the response's final answer equals `reference` exactly, and 0.0 if not.
+
+    Safe to call from any thread or process. It blocks while a worker compares symbolic answers.
+
+    Raises:
+        InputError: The reference is empty, or is too large to evaluate.
+        InfrastructureError: A worker could not start, or died through no fault of the response.
+    """
+    expected = _usable_reference(reference)
     answer = extract_answer(response)
     if answer is None:
         return Verdict(0.0, "no final answer")
-    given, expected = (tidy(text).replace(",", "").replace("＄", "") for text in (answer, reference))
-    value = parse_rational(given)
-    if given == expected or (value is not None and value == parse_rational(expected)):
+    given = tidy(answer)
+    if nesting_depth(given) > MAX_NESTING:
+        return Verdict(0.0, "the answer is nested too deeply")
+    try:
+        reply = Reply.YES if answers_match(given, expected, RationalAlgebra()) else Reply.NO
+    except NeedsSympy:
+        reply = POOL.ask(given, expected)
+    if reply is Reply.YES:
         return Verdict(1.0, "correct")
-    return Verdict(0.0, f"expected {reference}")
+    if reply is Reply.NO:
+        return Verdict(0.0, f"expected {_brief(reference)}, got {_brief(answer)}")
+    return Verdict(0.0, "the answer is too costly to evaluate")
+
+
+@lru_cache(maxsize=4096)
+def _usable_reference(reference: str) -> str:
+    """Return the tidied reference. Checked alone, so that its faults are never blamed on a response."""
+    if len(reference) > MAX_ANSWER_LENGTH:
+        raise InputError(f"the reference {_brief(reference)} has over {MAX_ANSWER_LENGTH} characters")
+    expected = tidy(reference)
+    if not expected:
+        raise InputError(f"the reference {reference!r} is empty")
+    if nesting_depth(expected) > MAX_NESTING:
+        raise InputError(f"the reference {_brief(reference)} is nested over {MAX_NESTING} deep")
+    is_rational = all(parse_rational(part) is not None for part in expressions(read(expected)))
+    if not is_rational and POOL.ask(None, expected) is not Reply.YES:
+        raise InputError(f"the reference {_brief(reference)} cannot be evaluated within the limits")
+    return expected
+
+
+def _brief(text: str) -> str:
+    return text if len(text) <= 60 else text[:60] + "…"
