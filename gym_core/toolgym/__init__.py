@@ -1,4 +1,29 @@
+"""Tool-use tasks for language models, as Gymnasium environments.
+
+Importing this package registers the tasks of every installed task pack.
+"""
+
+from toolgym.chat.spaces import MessagesSpace, ReplySpace
+from toolgym.data.task import Task
+from toolgym.env import ChatEnv, Turn
 from toolgym.errors import InfrastructureError, InputError, ToolgymError
+from toolgym.registry import load_packs as _load_packs
+from toolgym.registry import register
+from toolgym.vector.env import ChatVectorEnv
 from toolgym.verdict import Verdict
 
-__all__ = ["InfrastructureError", "InputError", "ToolgymError", "Verdict"]
+__all__ = [
+    "ChatEnv",
+    "ChatVectorEnv",
+    "InfrastructureError",
+    "InputError",
+    "MessagesSpace",
+    "ReplySpace",
+    "Task",
+    "ToolgymError",
+    "Turn",
+    "Verdict",
+    "register",
+]
+
+_load_packs()  # last, since a pack imports the names above

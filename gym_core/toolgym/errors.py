@@ -1,5 +1,9 @@
 """The errors that toolgym raises. A model's mistake is never one of them."""
 
+import difflib
+import numbers
+from collections.abc import Iterable
+
 
 class ToolgymError(Exception):
     """Base of every error that toolgym raises on purpose."""
@@ -19,3 +23,17 @@ def describe(error: BaseException, limit: int = 300) -> str:
     if not isinstance(error, ToolgymError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
     return text if len(text) <= limit else text[:limit] + "…"
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> int:
+    """Return `value` if it is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return the end of a message about an unknown name: the likely one, or else all of them."""
+    by_folded = {option.casefold(): option for option in sorted(known)}
+    close = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.7)
+    return f"did you mean {by_folded[close[0]]}?" if close else f"choose from {', '.join(by_folded.values())}"

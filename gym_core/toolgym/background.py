@@ -1,0 +1,36 @@
+"""One event loop for the async tools and verifiers of every env in the process."""
+
+import asyncio
+import inspect
+import os
+import threading
+from collections.abc import Awaitable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process id: a forked child has no running thread
+_starting = threading.Lock()
+
+
+def resolve(result: T | Awaitable[T]) -> T:
+    """Return `result`, waiting for it first if it is awaitable."""
+    if not inspect.isawaitable(result):
+        return result
+
+    async def wait() -> T:
+        return await result  # type: ignore[no-any-return]
+
+    future = asyncio.run_coroutine_threadsafe(wait(), _loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    with _starting:
+        if os.getpid() not in _loops:
+            loop = _loops[os.getpid()] = asyncio.new_event_loop()
+            threading.Thread(target=loop.run_forever, name="toolgym-background", daemon=True).start()
+        return _loops[os.getpid()]

@@ -1,0 +1,1 @@
+"""Chat messages: their shape, their spaces, and the tool calls inside them."""

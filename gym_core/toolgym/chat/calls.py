@@ -1,0 +1,121 @@
+"""Finding the tool calls in an action. Whatever the model wrote, nothing here raises."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NoReturn
+
+from toolgym.chat.messages import Message, split_reasoning, well_formed
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+MAX_CALLS = 64
+CALL_SHAPE = '{"name": ..., "arguments": {...}}'
+_SPACE = re.compile(r"\s*")
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """One call as the model made it. With a `fault` it cannot be run, and the fault is its result."""
+
+    name: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    id: str | None = None
+    fault: str | None = None
+
+    def to_openai(self, default_id: str) -> dict[str, Any]:
+        function = {
+            "name": self.name,
+            "arguments": well_formed(json.dumps(self.arguments, ensure_ascii=False)),
+        }
+        return {"id": self.id or default_id, "type": "function", "function": function}
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
+def read_calls(message: Message) -> list[ToolCall]:
+    """Return an assistant message's native calls or, if it has none, those written in its text."""
+    if not (native := message.get("tool_calls")):
+        return split_calls(message.get("content") or "")[1]
+    if len(native) > MAX_CALLS:
+        return [_too_many()]
+    return [_native_call(entry) for entry in native]
+
+
+def split_calls(text: str) -> tuple[str, list[ToolCall]]:
+    """Return the text without its `<tool_call>` blocks, and their calls. Calls in reasoning do not count."""
+    reasoning, body = split_reasoning(text)
+    if OPEN not in body:
+        return text, []
+    blocks = list(islice(_blocks(body), MAX_CALLS + 1))
+    if len(blocks) > MAX_CALLS:
+        return text, [_too_many()]
+    starts, ends, calls = zip(*blocks, strict=True)
+    between = [body[left:right] for left, right in zip((0, *ends), (*starts, len(body)), strict=True)]
+    return (reasoning + "".join(between)).strip(), list(calls)
+
+
+def call_from(value: object, call_id: str | None = None) -> ToolCall:
+    """Check a decoded `{"name": ..., "arguments": ...}`. The arguments may themselves be JSON text."""
+    if not isinstance(value, Mapping) or not isinstance(name := value.get("name"), str):
+        return ToolCall(id=call_id, fault=f"a call must look like {CALL_SHAPE}")
+    arguments = value.get("arguments", {})
+    if isinstance(arguments, str):
+        try:
+            arguments = DECODER.decode(arguments.strip() or "{}")
+        except (ValueError, RecursionError) as error:
+            return ToolCall(name, id=call_id, fault=_not_json(error))
+    if not isinstance(arguments, Mapping):
+        return ToolCall(name, id=call_id, fault="the arguments must be a JSON object")
+    return ToolCall(name, dict(arguments), call_id)
+
+
+def _native_call(entry: object) -> ToolCall:
+    if not isinstance(entry, Mapping):
+        return call_from(None)
+    call_id = entry.get("id")
+    return call_from(entry.get("function"), call_id if isinstance(call_id, str) else None)
+
+
+def _blocks(text: str) -> Iterator[tuple[int, int, ToolCall]]:
+    end = 0
+    while (start := text.find(OPEN, end)) >= 0:
+        call, end = _block(text, start + len(OPEN))
+        yield start, end, call
+
+
+def _block(text: str, start: int) -> tuple[ToolCall, int]:
+    # The JSON decides where a block ends, since a string argument may hold the closing tag.
+    try:
+        value, end = DECODER.raw_decode(text, _skip_space(text, start))
+    except (ValueError, RecursionError) as error:
+        fault = _not_json(error)
+    else:
+        end = _skip_space(text, end)
+        if text.startswith(CLOSE, end):
+            return call_from(value), end + len(CLOSE)
+        if end == len(text):  # a server that stops on the closing tag leaves it out
+            return call_from(value), end
+        fault = f"expected {CLOSE} after the call's JSON"
+    close = text.find(CLOSE, start)
+    return ToolCall(fault=fault), len(text) if close < 0 else close + len(CLOSE)
+
+
+def _skip_space(text: str, position: int) -> int:
+    match = _SPACE.match(text, position)
+    return match.end() if match else position
+
+
+def _not_json(error: Exception) -> str:
+    cause = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", str(error))
+    return f"the call is not valid JSON ({cause[:80]})"
+
+
+def _too_many() -> ToolCall:
+    return ToolCall(fault=f"at most {MAX_CALLS} calls fit in one turn, so none was run")

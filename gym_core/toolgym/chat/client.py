@@ -1,0 +1,140 @@
+"""The client for OpenAI-compatible chat endpoints."""
+
+import asyncio
+import email.utils
+import math
+import random
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from toolgym.chat.messages import Message, is_message, well_formed
+from toolgym.errors import InfrastructureError, InputError, describe
+
+FIRST_DELAY = 0.5
+MAX_BACKOFF = 30.0
+MAX_RETRY_AFTER = 300.0
+_RETRIED_STATUSES = frozenset({408, 409, 425, 429})
+_CONTEXT_OVERFLOW = re.compile(
+    r"context[ _](length|window|size)|maximum (model|context) length|prompt is too long", re.I
+)
+
+
+class ContextOverflowError(InputError):
+    """The conversation does not fit the model's context."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    message: Message
+    cut_off: bool
+    tokens: int | None
+
+
+class ChatClient:
+    """Posts to `{base_url}/chat/completions`.
+
+    A timeout, lost connection, 429 or 5xx is tried `retries` more times, with backoff, and then raises
+    `InfrastructureError`. Any other refusal raises `InputError` at once.
+    """
+
+    def __init__(self, base_url: str, *, api_key: str | None, timeout: float, retries: int) -> None:
+        try:
+            url = httpx.URL(base_url.rstrip("/") + "/chat/completions")
+        except httpx.InvalidURL as error:
+            raise InputError(f"{base_url!r} is not a URL: {error}") from error
+        if url.scheme not in ("http", "https") or not url.host:
+            raise InputError(f"the endpoint must look like http://localhost:8000/v1, not {base_url!r}")
+        self._api_key = (api_key or "").strip()
+        if not (self._api_key.isascii() and self._api_key.isprintable()):
+            raise InputError("the API key holds characters that cannot be sent in a header")
+        self._url = url
+        self._name = str(url.copy_with(userinfo=b""))
+        self._timeout = timeout
+        self._retries = retries
+        self._http: httpx.AsyncClient | None = None
+
+    async def complete(self, request: Mapping[str, Any]) -> Completion:
+        attempt = 0
+        while True:
+            asked_delay = None
+            try:
+                response = await self._post(request)
+            except (httpx.RequestError, TimeoutError) as error:
+                timed_out = isinstance(error, TimeoutError)
+                failure = f"no answer within {self._timeout:g} s" if timed_out else describe(error)
+            else:
+                if completion := self._read(response):
+                    return completion
+                failure, asked_delay = (
+                    self._summary(response),
+                    retry_after(response.headers.get("retry-after")),
+                )
+            if asked_delay is not None and asked_delay > MAX_RETRY_AFTER:
+                raise InfrastructureError(f"{self._name} asks to wait {asked_delay:.0f} s: {failure}")
+            if attempt == self._retries:
+                raise InfrastructureError(f"{self._name} failed {attempt + 1} times, last with {failure}")
+            backoff = min(FIRST_DELAY * 2**attempt, MAX_BACKOFF) * random.uniform(0.5, 1.0)
+            await asyncio.sleep(max(backoff, asked_delay or 0.0))
+            attempt += 1
+
+    async def close(self) -> None:
+        if http := self._http:
+            self._http = None
+            await http.aclose()
+
+    async def _post(self, request: Mapping[str, Any]) -> httpx.Response:
+        if self._http is None:
+            headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
+            # The caller bounds concurrency, and the deadline below also covers a reply that trickles in.
+            self._http = httpx.AsyncClient(
+                headers=headers, timeout=None, limits=httpx.Limits(max_connections=None)
+            )
+        async with asyncio.timeout(self._timeout):
+            return await self._http.post(self._url, json=request)
+
+    def _read(self, response: httpx.Response) -> Completion | None:
+        """Return the completion, or None if another try may help."""
+        if response.is_server_error or response.status_code in _RETRIED_STATUSES:
+            return None
+        if not response.is_success:
+            overflow = response.status_code in (400, 413, 422) and _CONTEXT_OVERFLOW.search(response.text)
+            raise (ContextOverflowError if overflow else InputError)(
+                f"{self._name} refused: {self._summary(response)}"
+            )
+        try:
+            body = response.json()
+            choice = body["choices"][0]
+            message = {"role": "assistant", "content": well_formed(choice["message"].get("content") or "")}
+            if calls := choice["message"].get("tool_calls"):
+                message["tool_calls"] = calls
+            tokens = (body.get("usage") or {}).get("completion_tokens")
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return None
+        if not is_message(message):
+            return None
+        return Completion(
+            message, choice.get("finish_reason") == "length", tokens if isinstance(tokens, int) else None
+        )
+
+    def _summary(self, response: httpx.Response) -> str:
+        text = response.text.replace(self._api_key, "***") if self._api_key else response.text
+        return f"HTTP {response.status_code} {' '.join(text[:2000].split())[:200]}".strip()
+
+
+def retry_after(header: str | None) -> float | None:
+    """Return the seconds that a Retry-After header asks for: a number, or a date."""
+    if header is None:
+        return None
+    try:
+        seconds = float(header)
+    except ValueError:
+        try:
+            seconds = email.utils.parsedate_to_datetime(header).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return None
+    return max(seconds, 0.0) if math.isfinite(seconds) else None

@@ -1,0 +1,50 @@
+"""Messages in OpenAI's shape, and their plain-text forms."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Message = dict[str, Any]
+Action = str | Message
+ToolSchema = dict[str, Any]
+
+ROLES = frozenset({"system", "developer", "user", "assistant", "tool"})
+
+
+def is_message(value: object) -> bool:
+    """Whether `value` has a known role and text content. A message that calls tools may lack content."""
+    if not isinstance(value, Mapping) or not isinstance(value.get("role"), str) or value["role"] not in ROLES:
+        return False
+    content = value.get("content")
+    if value["role"] != "assistant":
+        return isinstance(content, str)
+    return isinstance(content, str | None) and isinstance(value.get("tool_calls"), list | None)
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, which JSON can spell but no tokenizer, file or socket accepts."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """Split a reply into its reasoning, tags included, and the part that counts."""
+    reasoning, closing_tag, rest = text.rpartition("</think>")
+    return reasoning + closing_tag, rest
+
+
+def message_text(message: Message) -> str:
+    """Return a message's content, followed by its tool calls as text."""
+    parts = [message.get("content") or ""]
+    for call in message.get("tool_calls") or ():
+        function = call.get("function") if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping):
+            continue
+        arguments = function.get("arguments")
+        spelled = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        name = json.dumps(function.get("name"), ensure_ascii=False)
+        parts.append(f'<tool_call>{{"name": {name}, "arguments": {spelled}}}</tool_call>')
+    return "\n".join(filter(None, parts))
+
+
+def transcript(messages: Iterable[Message]) -> str:
+    return "\n".join(f"{message['role']}: {message_text(message)}" for message in messages)

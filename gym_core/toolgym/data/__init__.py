@@ -1,0 +1,1 @@
+"""Where tasks come from: rows in memory, files, the hub and generators."""

@@ -1,0 +1,70 @@
+"""One problem."""
+
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Any
+
+from toolgym.errors import InputError
+
+
+class MissingFieldError(InputError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would quote the message
+
+
+class Task(Mapping[str, Any]):
+    """A row's fields, read-only. A field's name matches in any case.
+
+    `origin` says where the row stands, for error messages: `rows.jsonl, line 3`.
+    """
+
+    __slots__ = ("_fields", "origin")
+
+    def __init__(self, fields: Mapping[str, Any], origin: str = "the task") -> None:
+        self._fields = fields
+        self.origin = origin
+
+    def __getitem__(self, name: str) -> Any:
+        key = self._key(name)
+        if key is None:
+            raise self._missing(name)
+        return self._fields[key]
+
+    def __contains__(self, name: object) -> bool:
+        return self._key(name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"Task({dict(self._fields)!r})"
+
+    def text(self, *names: str) -> str:
+        """Return the first of these fields that the row has, as text. A number is written out in full."""
+        name = next((name for name in names if name in self), None)
+        if name is None:
+            raise self._missing(*names)
+        value = self[name]
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            number = Decimal(str(value))
+            value = f"{number:f}" if number.is_finite() else None
+        if not isinstance(value, str | None):
+            raise InputError(f"{self.origin}: {name!r} must be text or a number, not {type(value).__name__}")
+        if value is None or not value.strip():
+            raise InputError(f"{self.origin}: {name!r} is empty")
+        return value
+
+    def _key(self, name: object) -> str | None:
+        if name in self._fields:
+            return str(name)
+        wanted = str(name).casefold()
+        return next((key for key in self._fields if str(key).strip().casefold() == wanted), None)
+
+    def _missing(self, *names: str) -> MissingFieldError:
+        present = ", ".join(map(str, self._fields)) or "no fields"
+        return MissingFieldError(
+            f"{self.origin} has no field {' or '.join(map(repr, names))}; it has {present}"
+        )

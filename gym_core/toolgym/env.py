@@ -1,0 +1,221 @@
+"""The environment that every task is."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+
+from toolgym.chat.calls import ToolCall, read_calls
+from toolgym.chat.messages import Action, Message, is_message, transcript, well_formed
+from toolgym.chat.spaces import MessagesSpace, ReplySpace
+from toolgym.data.load import Data, load_rows
+from toolgym.data.sources import SPLITS, Generated, Row, Rows
+from toolgym.data.task import Task
+from toolgym.errors import InputError, require_count
+from toolgym.tools.toolbox import Toolbox
+from toolgym.verdict import Verdict, Verifier, finite_reward, run_verifier
+
+_GENERATED_INDICES = 2**31
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What a task does with a reply: what it says back, what it pays, and whether that ends the episode."""
+
+    message: str = ""
+    reward: float = 0.0
+    done: bool = False
+    reason: str = field(default="", kw_only=True)
+
+
+class ChatEnv(gym.Env[list[Message], Action]):
+    """A task that speaks chat messages.
+
+    An observation is the list of new messages. An action is the assistant's text, or an assistant message.
+    Its tool calls are run and answered; an action with no call goes to `respond`, which by default asks the
+    verifier and ends the episode. A stateful task overrides `begin` and `respond`.
+
+    Args:
+        data: Rows, a path or a hub id; or a function `(rng, split)` that makes one row.
+        verifier: A function `(response, task)` giving a bool, a number or a `Verdict`. It may be async.
+        tools: Typed functions that the model may call. They may be async.
+        solution: A function of the task giving a response that deserves full reward.
+        system_prompt: A system message that opens every episode.
+        split: "train" or "test", for a generator or a hub data set. Rows and files are served whole.
+        max_turns: The episode is truncated after this many actions.
+        max_tool_output: A tool's result is cut to this many characters.
+    """
+
+    metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012  Gymnasium declares it this way
+
+    def __init__(
+        self,
+        data: Data,
+        *,
+        verifier: Verifier | None = None,
+        tools: Iterable[Callable[..., Any]] = (),
+        solution: Callable[[Task], str] | None = None,
+        system_prompt: str | None = None,
+        split: str = "train",
+        max_turns: int = 10,
+        max_tool_output: int = 16_000,
+        render_mode: str | None = None,
+    ) -> None:
+        if split not in SPLITS:
+            raise InputError(f"split must be 'train' or 'test', not {split!r}")
+        if not callable(verifier) and type(self).respond is ChatEnv.respond:
+            raise InputError(f"a task needs verifier=, a function of (response, task), not {verifier!r}")
+        if not isinstance(system_prompt, str | None):
+            raise InputError(f"system_prompt must be text, not {system_prompt!r}")
+        self.observation_space = MessagesSpace()
+        self.action_space = ReplySpace()
+        self.render_mode = render_mode
+        self.max_turns = require_count("max_turns", max_turns)
+        self._verifier = verifier
+        self._solution = solution
+        self._system_prompt = system_prompt
+        self._toolbox = Toolbox(tools, require_count("max_tool_output", max_tool_output))
+        self._tasks: Rows | Generated
+        if callable(data):
+            self._tasks = Generated(data, split, self.read_row)
+        else:
+            self._tasks = load_rows(data, split).read_with(self.read_row)
+        self._next_row = 0
+        self._turns_taken = 0
+        self._running = False
+        self.task = Task({}, "the task before reset()")
+        self.messages: list[Message] = []
+
+    @property
+    def num_tasks(self) -> int | None:
+        """The number of rows, or None for a generator."""
+        return len(self._tasks) if isinstance(self._tasks, Rows) else None
+
+    @property
+    def has_splits(self) -> bool:
+        """Whether `split="test"` serves other tasks than `split="train"`."""
+        return self._tasks.has_splits
+
+    @classmethod
+    def read_row(cls, row: Task) -> Row:
+        """Check a row and return its task's fields. Every row passes through when the env is made."""
+        if cls.begin is ChatEnv.begin:
+            _opening(row)
+        return row
+
+    def begin(self, task: Task) -> str | list[Message]:
+        """Set up an episode's state, and return the user's first words or the opening messages."""
+        return _opening(task)
+
+    def respond(self, response: str) -> Turn:
+        """Answer a reply that calls no tool."""
+        verdict = self.verify(response)
+        return Turn(reward=verdict.score, done=True, reason=verdict.reason)
+
+    def verify(self, response: str) -> Verdict:
+        """Ask the verifier about a response to the current task."""
+        if self._verifier is None:
+            raise InputError(f"{type(self).__name__} was made without verifier=")
+        return run_verifier(self._verifier, response, self.task)
+
+    def solution(self) -> str:
+        """Return a response to the current task that deserves full reward."""
+        return self._solution(self.task) if self._solution else self.task.text("answer")
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[list[Message], dict[str, Any]]:
+        """Start an episode. `options={"index": i}` picks its task.
+
+        Otherwise rows are served in order, starting from row `seed`, and a generator draws from the seed.
+        """
+        super().reset(seed=seed)
+        self._running = False
+        index = self._pick_index(seed, options or {})
+        self.task = self._tasks[index]
+        self.messages, self._turns_taken = [], 0
+        opening = self.begin(self.task)
+        if isinstance(opening, str):
+            opening = [{"role": "user", "content": opening}]
+        if self._system_prompt:
+            own = opening[1:] if opening[0]["role"] == "system" else opening
+            opening = [{"role": "system", "content": self._system_prompt}, *own]
+        self._running = True
+        return self._say(copy.deepcopy(opening)), {"index": index, "tools": self._toolbox.schemas()}
+
+    def step(self, action: Action) -> tuple[list[Message], float, bool, bool, dict[str, Any]]:
+        """Take the assistant's reply. After an exception the episode is over, and has no reward."""
+        if not self._running:
+            raise gym.error.ResetNeeded("no episode is running: call reset() first")
+        reply = _as_message(action)
+        self._running = False
+        self._turns_taken += 1
+        self.messages.append(reply)
+        if self._toolbox and (calls := read_calls(reply)):
+            turn = Turn()
+            observation, failures = self._run_calls(calls)
+        else:
+            turn, calls, failures = self.respond(reply["content"]), [], 0
+            observation = [{"role": "user", "content": turn.message}] if turn.message else []
+        reward = finite_reward(turn.reward, self.task.origin)
+        terminated = bool(turn.done)
+        truncated = not terminated and self._turns_taken >= self.max_turns
+        self._running = not (terminated or truncated)
+        info: dict[str, Any] = {"tool_calls": len(calls), "tool_errors": failures}
+        if not self._running:
+            info["reason"] = turn.reason if terminated else f"no end within {self.max_turns} turns"
+        return self._say(observation), reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        """Return the conversation so far as text, under `render_mode="ansi"`."""
+        return transcript(self.messages) if self.render_mode == "ansi" else None
+
+    def _pick_index(self, seed: int | None, options: dict[str, Any]) -> int:
+        if unknown := options.keys() - {"index"}:
+            raise InputError(f"reset() has no option {min(unknown)!r}; it takes 'index'")
+        count = self.num_tasks
+        if "index" in options:
+            index = require_count("index", options["index"], minimum=0)
+            if count is not None and index >= count:
+                raise InputError(f"index {index} is past the last of {count} rows")
+        elif count is None:
+            index = int(self.np_random.integers(_GENERATED_INDICES))
+        else:
+            index = (self._next_row if seed is None else operator.index(seed)) % count
+        self._next_row = index + 1
+        return index
+
+    def _run_calls(self, calls: list[ToolCall]) -> tuple[list[Message], int]:
+        messages, failures = [], 0
+        for number, call in enumerate(calls):
+            result = self._toolbox.run(call)
+            call_id = call.id or f"call_{self._turns_taken}_{number}"
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": result.text})
+            failures += result.failed
+        return messages, failures
+
+    def _say(self, messages: list[Message]) -> list[Message]:
+        for message in messages:
+            if message.get("content"):
+                message["content"] = well_formed(message["content"])
+        self.messages.extend(map(dict, messages))
+        return messages
+
+
+def _opening(task: Task) -> str | list[Message]:
+    if "question" in task or not isinstance(prompt := task.get("prompt"), list):
+        return task.text("question", "prompt")
+    if not prompt or not all(map(is_message, prompt)):
+        raise InputError(f"{task.origin}: 'prompt' must be text, or messages with a role and text content")
+    return prompt
+
+
+def _as_message(action: Action) -> Message:
+    if action not in ReplySpace():
+        raise InputError(f"an action is text or an assistant message, not {action!r:.80}")
+    message = {"role": "assistant", "content": action} if isinstance(action, str) else dict(action)
+    message["content"] = well_formed(message.get("content") or "")
+    return message

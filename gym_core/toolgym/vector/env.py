@@ -1,0 +1,180 @@
+"""A Gymnasium vector env of chat tasks."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
+from typing import Any, TypeVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+from numpy.typing import NDArray
+
+from toolgym.chat.messages import Action, Message
+from toolgym.data.load import load_rows
+from toolgym.errors import InputError, require_count
+from toolgym.vector.slot import Env, ResetResult, Slot, StepResult
+
+T = TypeVar("T")
+Observations = tuple[list[Message], ...]
+
+
+class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
+    """Envs that step on a bounded pool of threads: all together, or each slot on its own.
+
+    `gym.make_vec(id, n)` makes one. `reset_slot` and `step_slot` never reset by themselves.
+
+    Args:
+        slot_wrappers: Functions that wrap each env, innermost first.
+        max_threads: How many slots may block at the same time.
+        autoreset_mode: What the lockstep `step` does with a finished slot.
+    """
+
+    def __init__(
+        self,
+        env_id: str,
+        num_envs: int = 1,
+        *,
+        slot_wrappers: Iterable[Callable[[Env], Env]] = (),
+        max_threads: int = 64,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        **kwargs: Any,
+    ) -> None:
+        self.num_envs = require_count("num_envs", num_envs)
+        self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self._max_threads = require_count("max_threads", max_threads)
+        spec = gym.spec(env_id)
+        kwargs = {**spec.kwargs, **kwargs}
+        if isinstance(kwargs.get("data"), list | tuple):
+            kwargs["data"] = load_rows(kwargs["data"])  # read and checked once, for all slots
+        make_env = functools.partial(
+            _make_env, dataclasses.replace(spec, kwargs={}), kwargs, [*slot_wrappers]
+        )
+        self._slots: list[Slot] = []
+        with contextlib.ExitStack() as on_failure:
+            for _ in range(num_envs):
+                self._slots.append(Slot(make_env))
+                on_failure.callback(self._slots[-1].close)
+            on_failure.pop_all()
+        first = self._slots[0].env
+        self.metadata = {**first.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = first.render_mode
+        self.single_observation_space = first.observation_space
+        self.single_action_space = first.action_space
+        self.observation_space = batch_space(first.observation_space, num_envs)
+        self.action_space = batch_space(first.action_space, num_envs)
+
+    @property
+    def envs(self) -> list[Env]:
+        return [slot.env for slot in self._slots]
+
+    async def reset_slot(
+        self, slot: int, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> ResetResult:
+        """Reset one slot, as `Env.reset` does."""
+        return await asyncio.wrap_future(self._pool.submit(self._slots[slot].reset, seed, options))
+
+    async def step_slot(self, slot: int, action: Action) -> StepResult:
+        """Step one slot, as `Env.step` does."""
+        return await asyncio.wrap_future(self._pool.submit(self._slots[slot].step, action))
+
+    def discard_slot(self, slot: int) -> None:
+        """Give up on a slot's env after a failure. Its next reset closes it and makes a new one."""
+        self._slots[slot].discard()
+
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observations, dict[str, Any]]:
+        """Reset every slot, or those in `options["reset_mask"]`. Slot `i` gets `seed + i`, or `seed[i]`."""
+        if isinstance(seed, int):
+            super().reset(seed=seed)
+            seed = range(seed, seed + self.num_envs)
+        seeds = [None] * self.num_envs if seed is None else self._one_each("seeds", seed)
+        slot_options = None if options is None else {k: v for k, v in options.items() if k != "reset_mask"}
+        mask = self._one_each("reset_mask", (options or {}).get("reset_mask", [True] * self.num_envs))
+        chosen = [slot for slot in range(self.num_envs) if mask[slot]]
+        results = self._in_parallel(lambda slot: self._slots[slot].reset(seeds[slot], slot_options), chosen)
+        infos: dict[str, Any] = {}
+        for slot, (_, info) in zip(chosen, results, strict=True):
+            infos = self._add_info(infos, info, slot)
+        return tuple(list(slot.observation) for slot in self._slots), infos
+
+    def step(
+        self, actions: Sequence[Action]
+    ) -> tuple[Observations, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], dict[str, Any]]:
+        """Step every slot, and wait for the slowest."""
+        actions = self._one_each("actions", actions)
+        results = self._in_parallel(lambda slot: self._lockstep(slot, actions[slot]), range(self.num_envs))
+        observations, rewards, terminations, truncations, slot_infos = zip(*results, strict=True)
+        infos: dict[str, Any] = {}
+        for slot, info in enumerate(slot_infos):
+            infos = self._add_info(infos, info, slot)
+        flags = np.array(terminations, dtype=np.bool_), np.array(truncations, dtype=np.bool_)
+        return observations, np.array(rewards, dtype=np.float64), *flags, infos
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, or read an attribute."""
+        found = (env.get_wrapper_attr(name) for env in self.envs)
+        return tuple(value(*args, **kwargs) if callable(value) else value for value in found)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of every env: to one value, or to each of a list or tuple."""
+        each = (
+            self._one_each("values", values) if isinstance(values, list | tuple) else [values] * self.num_envs
+        )
+        for env, value in zip(self.envs, each, strict=True):
+            env.set_wrapper_attr(name, value)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self.closed = True
+        with contextlib.ExitStack() as closing:  # one env's failure must not leave the others open
+            for slot in self._slots:
+                closing.callback(slot.close)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_pool"}
+
+    @functools.cached_property
+    def _pool(self) -> futures.ThreadPoolExecutor:
+        return futures.ThreadPoolExecutor(min(self._max_threads, self.num_envs), "toolgym-slot")
+
+    def _lockstep(self, index: int, action: Action) -> StepResult:
+        slot = self._slots[index]
+        if slot.finished and self.autoreset_mode is AutoresetMode.NEXT_STEP:
+            observation, info = slot.reset()
+            return observation, 0.0, False, False, info
+        observation, reward, terminated, truncated, info = slot.step(action)
+        if slot.finished and self.autoreset_mode is AutoresetMode.SAME_STEP:
+            final = {"final_obs": observation, "final_info": info}
+            observation, info = slot.reset()
+            info = {**final, **info}
+        return observation, reward, terminated, truncated, info
+
+    def _in_parallel(self, work: Callable[[int], T], slots: Iterable[int]) -> list[T]:
+        running = [self._pool.submit(work, slot) for slot in slots]
+        futures.wait(running)
+        return [future.result() for future in running]
+
+    def _one_each(self, name: str, values: Sequence[T]) -> Sequence[T]:
+        if isinstance(values, str) or len(values) != self.num_envs:
+            raise InputError(f"{name} must have one entry for each of {self.num_envs} slots: {values!r:.80}")
+        return values
+
+
+def _make_env(spec: EnvSpec, kwargs: dict[str, Any], wrappers: list[Callable[[Env], Env]]) -> Env:
+    env = gym.make(spec, **kwargs)
+    for wrap in wrappers:
+        env = wrap(env)
+    return env
