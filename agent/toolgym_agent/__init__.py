@@ -1,0 +1,30 @@
+"""The agent loop, its policies, and the episodes that it records."""
+
+from toolgym_agent.episodes import load_episodes
+from toolgym_agent.loop import Budget, rollout
+from toolgym_agent.policies.base import Policy, Reply
+from toolgym_agent.policies.endpoint import EndpointPolicy
+from toolgym_agent.policies.tokens import TokenPolicy
+from toolgym_agent.rendering.renderer import Renderer
+from toolgym_agent.sampling import Sample, Sampler, SamplingParams
+from toolgym_agent.scores import Scores, score
+from toolgym_agent.trajectory import Branch, StopReason, Trajectory
+
+__all__ = [
+    "Branch",
+    "Budget",
+    "EndpointPolicy",
+    "Policy",
+    "Renderer",
+    "Reply",
+    "Sample",
+    "Sampler",
+    "SamplingParams",
+    "Scores",
+    "StopReason",
+    "TokenPolicy",
+    "Trajectory",
+    "load_episodes",
+    "rollout",
+    "score",
+]

@@ -1,0 +1,1 @@
+"""Between chat messages and a model's tokens."""

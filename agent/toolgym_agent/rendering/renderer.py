@@ -1,0 +1,121 @@
+"""Conversations to tokens, and sampled tokens to messages."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from toolgym.chat.calls import CLOSE, OPEN
+from toolgym.chat.messages import Message, ToolSchema
+from toolgym_agent.rendering.call_formats import read_tagged_json
+from toolgym_agent.rendering.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# A Unicode noncharacter. It goes inside any special token that a message spells out, and text is tokenised
+# in pieces between the breaks, so a tool's output or a row cannot end a turn or open one.
+_BREAK = "\ufdd0"
+_ASSISTANT_MARKUP = ("<think>", "</think>", OPEN, CLOSE)
+
+
+class Renderer:
+    """Speaks a model's chat template and tool-call format.
+
+    Args:
+        tokenizer: A transformers tokenizer.
+        end_tokens: Tokens that end a reply, beside the tokenizer's and the template's own.
+        template_kwargs: Passed to the template, such as `enable_thinking`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        end_tokens: Iterable[int] = (),
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._template = ChatTemplate(tokenizer, template_kwargs or {}, end_tokens)
+        self.end_tokens = frozenset(self._template.end_tokens)
+        self._end = re.compile("|".join(map(re.escape, self._template.end_tokens.values())))
+        spellings = {*self._template.special_tokens.values(), *self._template.end_tokens.values()}
+        self._special = _first_character_of(spellings)
+        self._special_in_reply = _first_character_of(spellings.difference(_ASSISTANT_MARKUP))
+
+    def prompt(self, messages: list[Message], tools: list[ToolSchema]) -> list[int]:
+        """Return the tokens that ask for the assistant's next turn."""
+        return self._encode(self._template.render(self._guarded(messages), _broken(tools, self._special)))
+
+    def next_prompt(self, tokens: list[int], messages: list[Message], tools: list[ToolSchema]) -> list[int]:
+        """Return the next turn's prompt, given the last turn's prompt and sample as `tokens`.
+
+        It extends `tokens`, unless the template rewrites what came before, as those that drop reasoning do.
+        """
+        messages, tools = self._guarded(messages), _broken(tools, self._special)
+        whole = self._template.render(messages, tools)
+        start = self._end_of_reply(whole, messages, tools)
+        if start is None:
+            return self._encode(whole)
+        # The end token that was sampled stands. If none was, the template's own is context like the rest.
+        return tokens + self._encode(whole[start:])[tokens[-1] in self.end_tokens :]
+
+    def parse(self, tokens: Sequence[int], tools: list[ToolSchema], first_call: int = 0) -> Message:
+        """Return a sample as an assistant message. Calls that cannot be read stay in its text."""
+        text = self.decode(tokens[:-1] if tokens and tokens[-1] in self.end_tokens else tokens)
+        if tools:
+            content, calls = (self._template.call_reader or read_tagged_json)(text, tools)
+            if calls and not any(call.fault for call in calls):
+                entries = [
+                    call.to_openai(f"call{number:05d}") for number, call in enumerate(calls, first_call)
+                ]
+                return {"role": "assistant", "content": content, "tool_calls": entries}
+        return {"role": "assistant", "content": text}
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    def _end_of_reply(self, whole: str, messages: list[Message], tools: list[ToolSchema]) -> int | None:
+        """Find the last reply's end token in `whole`, if everything up to there is as the model saw it."""
+        last = max(number for number, message in enumerate(messages) if message["role"] == "assistant")
+        asked = self._template.render(messages[:last], tools)
+        if not whole.startswith(asked) or not (end := self._end.search(whole, len(asked))):
+            return None
+        if _squeezed(messages[last].get("content") or "") not in _squeezed(whole[len(asked) : end.start()]):
+            return None
+        # The end token must close the reply, not the observation after it.
+        altered = [{**message, "content": _BREAK} for message in messages[last + 1 :]]
+        if not self._template.render(messages[: last + 1] + altered, tools).startswith(whole[: end.end()]):
+            return None
+        return end.start()
+
+    def _guarded(self, messages: list[Message]) -> list[Message]:
+        return [
+            _broken(message, self._special_in_reply if message["role"] == "assistant" else self._special)
+            for message in messages
+        ]
+
+    def _encode(self, text: str) -> list[int]:
+        encode = self._tokenizer.encode
+        return [
+            id
+            for piece in text.split(_BREAK)
+            for id in encode(piece, add_special_tokens=False, verbose=False)
+        ]
+
+
+def _first_character_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"(?=(?:{'|'.join(map(re.escape, spellings))})).", re.DOTALL)
+
+
+def _broken(value: Any, special: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        return special.sub(rf"\g<0>{_BREAK}", value)
+    if isinstance(value, dict):
+        return {key: _broken(item, special) for key, item in value.items()}
+    return [_broken(item, special) for item in value] if isinstance(value, list) else value
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

@@ -1,0 +1,55 @@
+"""The contract between a token-level policy and whatever samples for it."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from toolgym.errors import InputError, require_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to sample. Nothing is taken from the model's own generation defaults.
+
+    A temperature of 0 is greedy. The token that completes a stop token or string is part of the sample.
+    """
+
+    max_tokens: int
+    temperature: float = 1.0
+    seed: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_count("max_tokens", self.max_tokens)
+        check_temperature(self.temperature)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Sampled tokens, each with its logprob and the version of the weights that sampled it.
+
+    Logprobs are those of the tempered distribution, and of the plain one at temperature 0.
+    `cut_off` says that `max_tokens` ran out before a stop.
+    """
+
+    tokens: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    cut_off: bool
+
+
+class Sampler(Protocol):
+    async def sample(self, prompt: Sequence[int], params: SamplingParams) -> Sample: ...
+
+
+def check_temperature(temperature: float) -> None:
+    if not 0 <= temperature < math.inf:
+        raise InputError(f"temperature must be 0 or more, not {temperature}")
+
+
+def derive_seed(*parts: object) -> int:
+    """Return a seed for one use. Adding to a seed instead would make neighbouring runs share samples."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
