@@ -1,0 +1,124 @@
+"""The interface between training loops and whatever holds the weights. It knows nothing of tasks or rewards."""
+
+import importlib.metadata
+import inspect
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from toolgym.errors import InputError, describe, suggestion
+from toolgym_agent import Sampler
+
+BACKEND_GROUP = "toolgym.backends"
+
+
+@dataclass(frozen=True)
+class Datum:
+    """A sequence, and the places in it that are scored.
+
+    Attributes:
+        positions: Each is scored given the tokens before it, so the first possible one is 1.
+        inputs: What the loss needs, such as `advantages`: one number for each position.
+        targets: The token to score at each position. By default, the one that stands there. With targets,
+            a position may repeat, or lie just past the end.
+    """
+
+    tokens: Sequence[int]
+    positions: Sequence[int]
+    inputs: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    targets: Sequence[int] | None = None
+
+
+@dataclass(frozen=True)
+class LossOutput:
+    """The loss, summed over all positions of all data, and each datum's logprobs."""
+
+    loss: float
+    logprobs: list[list[float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamParams:
+    """AdamW's settings for one step. A `grad_clip_norm` of 0 turns clipping off."""
+
+    learning_rate: float
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    grad_clip_norm: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraParams:
+    """A LoRA adapter on every linear layer but the output layer."""
+
+    rank: int = 32
+    alpha: float = 32.0
+    seed: int = 0
+
+
+class Model(Sampler, Protocol):
+    """Weights with their own gradients and optimizer. `sample` always uses the newest weights."""
+
+    @property
+    def version(self) -> int:
+        """The number of optimizer steps that the weights have taken."""
+        ...
+
+    async def forward(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[list[float]]:
+        """Return each datum's logprobs, and leave the gradients alone."""
+        ...
+
+    async def forward_backward(
+        self,
+        data: Sequence[Datum],
+        loss: str,
+        settings: Mapping[str, float] | None = None,
+        *,
+        temperature: float = 1.0,
+    ) -> LossOutput:
+        """Add the gradient of the named loss. The loss is a sum, so callers normalise its inputs."""
+        ...
+
+    async def optim_step(self, adam: AdamParams) -> float:
+        """Apply the gradients and clear them. Return their norm before clipping."""
+        ...
+
+    async def save(self, folder: Path, *, optimizer: bool = True) -> None: ...
+
+    async def load(self, folder: Path, *, optimizer: bool = True) -> None: ...
+
+
+class Backend(Protocol):
+    """One base model. It is made as `Backend(model_name, **kwargs)`, which loads nothing yet."""
+
+    @property
+    def description(self) -> str:
+        """Where and how the models run, once one is open."""
+        ...
+
+    async def open(self, lora: LoraParams | None = None) -> Model:
+        """Open the full weights, or a new adapter. A base has either the one or any number of the other."""
+        ...
+
+    async def close(self) -> None: ...
+
+
+def make_backend(name: str, model: str, kwargs: Mapping[str, Any]) -> Backend:
+    """Make the backend that an entry point or a `module:attr` names."""
+    installed = {entry.name: entry.value for entry in importlib.metadata.entry_points(group=BACKEND_GROUP)}
+    if ":" not in name and name not in installed:
+        raise InputError(f"there is no backend {name}; {suggestion(name, installed)}")
+    try:
+        factory = pkgutil.resolve_name(installed.get(name, name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"cannot load the backend {name}: {describe(error)}") from error
+    try:
+        inspect.signature(factory).bind(model, **kwargs)
+    except TypeError as error:
+        raise InputError(f"the backend {name} {error}") from None
+    backend: Backend = factory(model, **kwargs)
+    return backend

@@ -1,0 +1,1 @@
+"""The backend that trains and samples in this process, on one device."""

@@ -1,0 +1,81 @@
+"""The engine's keys and values: one slot for each token, shared by every sequence with the same prefix."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_ROOT = -1
+
+
+class PrefixCache:
+    """A trie of tokens. Sequences hold the slots on their path; released slots stay until space is needed."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) to slot
+        self._edges: list[tuple[int, int]] = []  # the reverse
+        self._holders: Counter[int] = Counter()
+        # Oldest first. A parent is held whenever its child is, so it is never reused before its child.
+        self._released: OrderedDict[int, None] = OrderedDict()
+        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    def held_prefix(self, tokens: Sequence[int]) -> int:
+        """How many of the first tokens some sequence holds already."""
+        slot: int | None = _ROOT
+        for length, token in enumerate(tokens):
+            slot = self._children.get((slot, token)) if slot is not None else None
+            if slot not in self._holders:
+                return length
+        return len(tokens)
+
+    def extend(self, path: list[int], tokens: Sequence[int]) -> int:
+        """Hold slots until `path` is as long as `tokens`. Return how many, at the end, must be computed."""
+        fresh = 0
+        for token in tokens[len(path) :]:
+            edge = path[-1] if path else _ROOT, token
+            if edge not in self._children:
+                self._add(edge)
+                fresh += 1
+            slot = self._children[edge]
+            self._released.pop(slot, None)
+            self._holders[slot] += 1
+            path.append(slot)
+        return fresh
+
+    def release(self, path: list[int]) -> None:
+        while path:
+            slot = path.pop()
+            self._holders[slot] -= 1
+            if not self._holders[slot]:
+                del self._holders[slot]
+                self._released[slot] = None
+
+    def store(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Write a layer's (rows, heads, width) keys and values, and return those of every slot."""
+        keys, values = self._layers.get(layer) or (key[:0], value[:0])
+        if len(keys) < (needed := len(self._edges)):
+            size = max(needed, min(2 * needed, self.capacity))
+            keys, values = self._layers[layer] = _grown(keys, size), _grown(values, size)
+        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+    def _add(self, edge: tuple[int, int]) -> None:
+        if len(self._edges) >= self.capacity and self._released:
+            slot, _ = self._released.popitem(last=False)
+            del self._children[self._edges[slot]]
+            self._edges[slot] = edge
+        else:
+            slot = len(self._edges)
+            self._edges.append(edge)
+        self._children[edge] = slot
+
+
+def _grown(old: Tensor, size: int) -> Tensor:
+    new = torch.empty((size, *old.shape[1:]), dtype=old.dtype, device=old.device)
+    new[: len(old)] = old
+    return new

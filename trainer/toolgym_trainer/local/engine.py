@@ -1,0 +1,147 @@
+"""Sampling from the learner's own weights: continuous batching over a prefix cache, and its plain twin."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections import deque
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolgym_trainer.local.cache import PrefixCache
+from toolgym_trainer.local.network import Network
+from toolgym_trainer.local.request import Request, sample_next
+from toolgym_trainer.local.tree import Run, TreeBatch
+
+MAX_RUNNING = 256
+_MAX_NEW_PROMPT_TOKENS = 2048  # in one step; a single longer prompt is still read whole
+
+
+class Engine(ABC):
+    """Any thread may add to `waiting`. Everything else belongs to the thread that runs the model."""
+
+    def __init__(self, network: Network) -> None:
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.tokens_computed = 0
+        self._network = network
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    @torch.inference_mode()
+    def step(self, version: int) -> None:
+        """Give each running request one more token. A failure goes to those requests."""
+        try:
+            self._retire()
+            if (logits := self._next_logits()) is not None:
+                sample_next(self.running, logits, version)
+            self._retire()
+        except Exception as error:  # noqa: BLE001  their callers raise it
+            for request in self.running:
+                request.fail(error)
+            self.running = []
+            self.drop_cache()
+
+    def drop_cache(self) -> None:
+        """Forget all that was computed. Running requests keep their tokens, and read them again."""
+        for request in self.running:
+            request.path, request.cache = [], None
+        self.waiting.extendleft(reversed(self.running))
+        self.running = []
+
+    def _retire(self) -> None:
+        requests, self.running = self.running, []
+        for request in requests:
+            if request.future.done():
+                self._release(request)
+            else:
+                self.running.append(request)
+
+    @abstractmethod
+    def _release(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def _next_logits(self) -> Tensor | None:
+        """Admit waiting requests, and return a row of logits for each running one."""
+
+
+class PlainEngine(Engine):
+    """One request at a time, with the model's own attention and cache."""
+
+    def _release(self, request: Request) -> None:
+        request.cache = None
+
+    def _next_logits(self) -> Tensor | None:
+        if not self.running and self.waiting:
+            self.running.append(self.waiting.popleft())
+        if not self.running:
+            return None
+        (request,) = self.running
+        self.tokens_computed += len(request.tokens) if request.cache is None else 1
+        logits, request.cache = self._network.plain_next_logits(request.tokens, request.cache)
+        return logits[None]
+
+
+class TreeEngine(Engine):
+    """Requests join and leave between steps, and a step reads new prompts beside the running samples.
+
+    Tokens that requests share are computed once, whether they come from a prompt, from an earlier turn, or
+    from samples that have agreed so far.
+    """
+
+    def __init__(self, network: Network, cache_tokens: int) -> None:
+        super().__init__(network)
+        self._cache = PrefixCache(cache_tokens)
+
+    def drop_cache(self) -> None:
+        super().drop_cache()
+        self._cache = PrefixCache(self._cache.capacity)
+
+    def _release(self, request: Request) -> None:
+        self._cache.release(request.path)
+
+    def _next_logits(self) -> Tensor | None:
+        fresh = {request: self._cache.extend(request.path, request.tokens) for request in self.running}
+        self._admit(fresh)
+        if not self.running:
+            return None
+        self.running.sort(key=lambda request: request.tokens)
+        computed = {
+            slot for request in self.running for slot in request.path[len(request.path) - fresh[request] :]
+        }
+        runs, slots = [], []
+        for request in self.running:
+            count = fresh[request]
+            if request.path[-1] not in computed:  # all cached, but the cache holds no logits
+                computed.add(request.path[-1])
+                count = 1
+            if count:
+                runs.append(Run(request.tokens[-count:], np.asarray(request.path)))
+                slots += request.path[-count:]
+        self.tokens_computed += len(slots)
+        device = self._network.device
+        batch = TreeBatch(
+            runs, device, functools.partial(self._cache.store, torch.tensor(slots, device=device))
+        )
+        row_of = {slot: row for row, slot in enumerate(slots)}
+        rows, places = np.unique([row_of[request.path[-1]] for request in self.running], return_inverse=True)
+        return self._network.tree_logits(batch, rows.tolist())[places.tolist()]
+
+    def _admit(self, fresh: dict[Request, int]) -> None:
+        """Start only what can finish within the cache, so that no request is ever pushed out."""
+        promised = sum(request.remaining for request in self.running)
+        prompt_tokens = 0
+        while self.waiting and len(self.running) < MAX_RUNNING and prompt_tokens < _MAX_NEW_PROMPT_TOKENS:
+            request = self.waiting[0]
+            if request.future.done():
+                self.waiting.popleft()
+                continue
+            needed = len(request.tokens) - self._cache.held_prefix(request.tokens) + request.remaining
+            if self.running and self._cache.held + promised + needed > self._cache.capacity:
+                return
+            self.running.append(self.waiting.popleft())
+            fresh[request] = self._cache.extend(request.path, request.tokens)
+            prompt_tokens += fresh[request]
+            promised += request.remaining

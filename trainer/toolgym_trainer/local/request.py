@@ -1,0 +1,78 @@
+"""One sample in progress, and how its next token is chosen."""
+
+import random
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolgym.errors import InfrastructureError
+from toolgym_agent import Sample, SamplingParams
+from toolgym_trainer.local.network import tempered_logprobs
+
+
+class Request:
+    """It draws from its own random stream, so its tokens do not depend on the rest of the batch."""
+
+    def __init__(
+        self, prompt: Sequence[int], params: SamplingParams, decode: Callable[[list[int]], str]
+    ) -> None:
+        self.tokens = list(prompt)
+        self.params = params
+        self.random = random.Random(params.seed)
+        self.future: Future[Sample] = Future()
+        self.path: list[int] = []  # its slots in the tuned engine's cache
+        self.cache: Any = None  # the model's own cache, in the plain engine
+        self._decode = decode
+        self._logprobs: list[float] = []
+        self._versions: list[int] = []
+
+    @property
+    def remaining(self) -> int:
+        return self.params.max_tokens - len(self._logprobs)
+
+    def append(self, token: int, logprob: float, version: int) -> None:
+        """Add a sampled token, and deliver the sample if that ends it."""
+        self.tokens.append(token)
+        self._logprobs.append(logprob)
+        self._versions.append(version)
+        stopped = token in self.params.stop_tokens or self._ends_with_stop_string()
+        if (stopped or not self.remaining) and self.future.set_running_or_notify_cancel():
+            sampled = self.tokens[-len(self._logprobs) :]
+            self.future.set_result(Sample(sampled, self._logprobs, self._versions, cut_off=not stopped))
+
+    def fail(self, error: Exception) -> None:
+        if not self.future.done() and self.future.set_running_or_notify_cancel():
+            self.future.set_exception(error)
+
+    def _ends_with_stop_string(self) -> bool:
+        if not (stops := self.params.stop_strings):
+            return False
+        span = min(
+            max(len(stop.encode()) for stop in stops) + 1, len(self._logprobs)
+        )  # a token is a byte or more
+        tail = self._decode(self.tokens[-span:])
+        return any(stop in tail for stop in stops)
+
+
+def sample_next(requests: Sequence[Request], logits: Tensor, version: int) -> None:
+    """Give each request a token from its row of the (requests, vocabulary) logits."""
+    for temperature in {request.params.temperature for request in requests}:
+        rows = [row for row, request in enumerate(requests) if request.params.temperature == temperature]
+        logprobs = tempered_logprobs(logits if len(rows) == len(requests) else logits[rows], temperature)
+        if temperature == 0:
+            tokens = logprobs.argmax(-1, keepdim=True)
+        else:
+            cumulative = logprobs.exp().cumsum(-1)
+            # Above 0 and at most 1, so that the search never lands on a token with no probability.
+            draws = torch.tensor([[1 - requests[row].random.random()] for row in rows], device=logits.device)
+            tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:]).clamp(
+                max=logits.shape[-1] - 1
+            )
+        chosen = logprobs.gather(-1, tokens)
+        if not chosen.isfinite().all():
+            raise InfrastructureError("the model's output is not finite, so its weights have diverged")
+        for row, [token], [logprob] in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
+            requests[row].append(token, logprob, version)

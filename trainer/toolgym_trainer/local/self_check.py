@@ -1,0 +1,70 @@
+"""Whether the tuned path gives an architecture's true results. It is tried, not assumed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolgym.errors import describe
+from toolgym_trainer.local.network import Network
+from toolgym_trainer.local.tree import Run, TreeBatch
+
+_TOLERANCE = 1e-3  # of the logits' range; float32 rounding gives about 1e-6
+_SERVED_LAYERS = {"full_attention", "sliding_attention"}
+_LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+
+
+@dataclass(frozen=True)
+class Fit:
+    """`obstacle` is None if the tuned path serves the model."""
+
+    obstacle: str | None
+    cache_values_per_token: int = 0
+
+
+@torch.no_grad()
+def check_tuned_path(network: Network) -> Fit:
+    config = network.module.config.get_text_config()
+    # A short trial cannot show what only long sequences meet, so these are read from the config.
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if others := layer_types - _SERVED_LAYERS:
+        return Fit(f"it has {min(others)} layers")
+    if any(f"'{kind}'" in str(getattr(config, "rope_parameters", "")) for kind in _LENGTH_DEPENDENT_ROPE):
+        return Fit("its position encoding depends on the sequence's length")
+    windowed = "sliding_attention" in layer_types or (
+        not layer_types and getattr(config, "sliding_window", None)
+    )
+    try:
+        return _trial(Network(network.module, network.device, bfloat16=False), bool(windowed))
+    except NotImplementedError as error:
+        return Fit(str(error))
+    except Exception as error:  # noqa: BLE001  whatever failed, the plain path remains
+        return Fit(f"a trial run failed with {describe(error, 120)}")
+
+
+def _trial(network: Network, windowed: bool) -> Fit:
+    """Run two sequences with a common prefix as one tree, and each alone."""
+    first, second = (
+        [token % network.vocabulary_size for token in each] for each in ((11, 5, 29, 17, 3), (11, 5, 23, 7))
+    )
+    sizes = []
+
+    def measure(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        sizes.append(key[0].numel() + value[0].numel())
+        return key, value
+
+    batch = TreeBatch(
+        [Run(first, np.arange(5)), Run(second[2:], np.array([0, 1, 5, 6]))], network.device, measure
+    )
+    tuned = network.tree_logits(batch, [1, 4, 5, 6])
+    plain = torch.cat([network.plain_logits(first)[[1, 4]], network.plain_logits(second)[2:]])
+    if not batch.layers_seen:
+        return Fit("its attention cannot be replaced")
+    if windowed and batch.windows_seen == {None}:
+        return Fit("it does not hand its sliding window to the attention")
+    if tuned.shape != plain.shape or not (tuned - plain).abs().max() <= _TOLERANCE * (
+        plain.max() - plain.min()
+    ):
+        return Fit("its results differed in a trial run")
+    return Fit(None, sum(sizes))

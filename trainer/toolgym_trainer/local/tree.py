@@ -1,0 +1,167 @@
+"""Attention over a prefix tree of tokens, in which each token sees its ancestors.
+
+A batch is one flat row of new tokens. Each token has a slot, where its key and value are found: a place in
+the cache when sampling, and its own row when training. Neighbouring tokens that share most of their
+ancestors form a block, and attention runs block by block, so no mask spans the whole batch.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+ATTENTION = "toolgym_tree"
+
+_MAX_RUN = 512
+# Costs, in units of one query attending to one key.
+_COST_OF_FETCHING_A_KEY = 8
+_COST_OF_A_BLOCK = {"cpu": 2_000}
+_COST_OF_A_KERNEL_LAUNCH = 1_000_000
+_UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "sinks", "position_bias", "alibi")
+
+Slots = NDArray[np.int64]
+Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Run:
+    """New tokens in a row. `path` holds the slots from the root down, and ends with theirs."""
+
+    tokens: Sequence[int]
+    path: Slots
+
+    @property
+    def positions(self) -> range:
+        return range(len(self.path) - len(self.tokens), len(self.path))
+
+
+@dataclass
+class _Block:
+    runs: list[Run] = field(default_factory=list)
+    queries: int = 0
+    keys: int = 0
+
+
+class TreeBatch:
+    """The tensors for one forward pass over runs. Runs that share a prefix should be neighbours.
+
+    `store` takes a layer's number and new keys and values, and returns those of every slot.
+    """
+
+    def __init__(self, runs: Sequence[Run], device: torch.device, store: Store | None = None) -> None:
+        self.tokens = torch.tensor([[token for run in runs for token in run.tokens]], device=device)
+        self.positions = torch.tensor(
+            [[position for run in runs for position in run.positions]], device=device
+        )
+        self.layers_seen = 0
+        self.windows_seen: set[int | None] = set()
+        self._store = store
+        self._blocks = _pack(runs, _COST_OF_A_BLOCK.get(device.type, _COST_OF_A_KERNEL_LAUNCH))
+        self._slots = [np.unique(np.concatenate([run.path for run in block.runs])) for block in self._blocks]
+        self._fetch = torch.from_numpy(np.concatenate(self._slots)).to(device)
+        self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """(1, heads, rows, width) in, as transformers gives them; (1, rows, heads, width) out."""
+        key, value = key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)
+        if self._store:
+            key, value = self._store(self.layers_seen, key, value)
+        self.layers_seen += 1
+        self.windows_seen.add(window)
+        sizes = [len(slots) for slots in self._slots]
+        keys, values = (
+            each.index_select(0, self._fetch).transpose(0, 1)[None].split(sizes, 2) for each in (key, value)
+        )
+        queries = query.to(value.dtype).split([block.queries for block in self._blocks], 2)
+        outputs = [
+            scaled_dot_product_attention(*inputs, scale=scale, enable_gqa=True).transpose(1, 2)
+            for inputs in zip(queries, keys, values, self._masks_for(window, value.dtype), strict=True)
+        ]
+        return torch.cat(outputs, 1)
+
+    def _masks_for(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
+        if (window, dtype) not in self._masks:
+            visible = (
+                _visible(block.runs, slots, window)
+                for block, slots in zip(self._blocks, self._slots, strict=True)
+            )
+            self._masks[window, dtype] = [
+                torch.where(torch.from_numpy(each).to(self._fetch.device), 0.0, -torch.inf).to(dtype)
+                for each in visible
+            ]
+        return self._masks[window, dtype]
+
+
+def common_length(first: Slots, second: Slots) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _pack(runs: Sequence[Run], block_cost: int) -> list[_Block]:
+    """Add each run to the block before it, where that costs less than a block of its own."""
+
+    def cost(queries: int, keys: int) -> int:
+        return block_cost + keys * (queries + _COST_OF_FETCHING_A_KEY)
+
+    blocks: list[_Block] = []
+    for run in _shortened(runs):
+        queries, keys = len(run.tokens), len(run.path)
+        if blocks:
+            last = blocks[-1]
+            joint = last.queries + queries, last.keys + keys - common_length(last.runs[-1].path, run.path)
+            if cost(*joint) <= cost(last.queries, last.keys) + cost(queries, keys):
+                last.runs.append(run)
+                last.queries, last.keys = joint
+                continue
+        blocks.append(_Block([run], queries, keys))
+    return blocks
+
+
+def _shortened(runs: Sequence[Run]) -> Iterator[Run]:
+    for run in runs:
+        for start in range(0, len(run.tokens), _MAX_RUN):
+            tokens = run.tokens[start : start + _MAX_RUN]
+            yield Run(tokens, run.path[: run.positions[start] + len(tokens)])
+
+
+def _visible(runs: Sequence[Run], slots: Slots, window: int | None) -> NDArray[np.bool_]:
+    """(queries, keys): whether a key is the query itself or an ancestor within the window."""
+    rows = []
+    for run in runs:
+        depth = np.full(len(slots), len(run.path))  # past every query, for the keys of other branches
+        depth[np.searchsorted(slots, run.path)] = np.arange(len(run.path))
+        distance = np.asarray(run.positions)[:, None] - depth
+        rows.append((distance >= 0) & (distance < (window or len(run.path))))
+    return np.concatenate(rows)
+
+
+def _tree_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    tree: TreeBatch,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    for name in _UNSUPPORTED_OPTIONS:
+        if options.get(name) is not None:
+            raise NotImplementedError(f"its attention uses {name}")
+    if attention_mask is not None:
+        raise NotImplementedError("it builds its own attention mask")
+    return tree.attend(query, key, value, scaling, sliding_window), None
+
+
+AttentionInterface.register(ATTENTION, _tree_attention)

@@ -1,0 +1,165 @@
+"""The training loop."""
+
+import asyncio
+import os
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolgym_agent import Budget, Renderer, TokenPolicy, Trajectory, load_episodes, rollout, score
+from toolgym_agent.sampling import derive_seed
+from toolgym_trainer import grpo, run_folder
+from toolgym_trainer.backend import AdamParams, LoraParams, Model, make_backend
+from toolgym_trainer.extra import require_train_extra
+from toolgym_trainer.metrics import episode_metrics, gap_metrics
+from toolgym_trainer.monitor import Monitor
+from toolgym_trainer.recipe import Recipe, load_recipe, validate_recipe
+from toolgym_trainer.run_folder import RunFolder
+from toolgym_trainer.task_plan import TaskPlan, plan_tasks
+
+
+def train(
+    recipe: Recipe | Mapping[str, Any] | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    resume: bool = False,
+    monitor: Monitor | None = None,
+) -> dict[str, Any]:
+    """Train with GRPO, fill the run folder `out`, and return what its summary.json holds.
+
+    Args:
+        recipe: The settings, a YAML file of them, or a shipped recipe's name.
+        resume: Continue the run in `out` from its last checkpoint. Otherwise `out` must be new or empty.
+    """
+    if not isinstance(recipe, Recipe):
+        recipe = validate_recipe(recipe) if isinstance(recipe, Mapping) else load_recipe(recipe)
+    folder = RunFolder(Path(out).expanduser())
+    if resume:
+        folder.check_resumable(recipe)
+    else:
+        folder.check_unused()
+    with plan_tasks(recipe) as plan:
+        work = _set_up_and_run(recipe, plan, folder, resume, monitor or Monitor())
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:  # a notebook has a loop of its own on this thread
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(asyncio.run, work).result()
+        return asyncio.run(work)
+
+
+async def _set_up_and_run(
+    recipe: Recipe, plan: TaskPlan, folder: RunFolder, resume: bool, monitor: Monitor
+) -> dict[str, Any]:
+    monitor.on_phase("loading", None)
+    require_train_extra()
+    from toolgym_trainer.pretrained import inspect_model  # seconds of imports, so after the quick checks
+
+    backend = make_backend(recipe.backend.name, recipe.model, recipe.backend.kwargs)
+    try:
+        pretrained = inspect_model(recipe.model)
+        renderer = pretrained.renderer(recipe.template_kwargs)
+        plan.check_prompts(renderer, pretrained.context_length)
+        lora = recipe.lora and LoraParams(**recipe.lora.model_dump(), seed=derive_seed(recipe.seed, "lora"))
+        model = await backend.open(lora)
+        steps_done = folder.saved_step
+        if steps_done:
+            await model.load(folder.checkpoint(steps_done))
+        if resume:
+            folder.rewind(recipe)
+        else:
+            folder.create(recipe)
+        monitor.on_start(
+            f"{recipe.model} on {recipe.env.id} ({backend.description})", steps_done, recipe.steps
+        )
+        run = _Run(recipe, plan, folder, model, renderer, pretrained.context_length, monitor)
+        summary = {**await run.train_from(steps_done), "backend": backend.description}
+        folder.save_summary(summary)
+        return summary
+    finally:
+        await backend.close()
+
+
+@dataclass
+class _Run:
+    recipe: Recipe
+    plan: TaskPlan
+    folder: RunFolder
+    model: Model
+    renderer: Renderer
+    context_length: int
+    monitor: Monitor
+
+    async def train_from(self, steps_done: int) -> dict[str, Any]:
+        recipe = self.recipe
+        before = await self._evaluate(0)
+        for step in range(steps_done + 1, recipe.steps + 1):
+            metrics = await self._step(step)
+            if recipe.eval.every and step % recipe.eval.every == 0:
+                metrics["eval_reward"] = await self._evaluate(step)
+            self.folder.log(metrics)
+            self.monitor.on_step(metrics)
+            if step % recipe.checkpoint.every == 0 or step == recipe.steps:
+                self.monitor.on_phase("saving", None)
+                await self.folder.save_checkpoint(self.model, step)
+        return {
+            "format": run_folder.FORMAT,
+            "steps": recipe.steps,
+            "eval_before": before,
+            "eval_after": await self._evaluate(recipe.steps),
+            "eval_tasks": len(self.plan.eval_tasks),
+            "checkpoint": self.folder.checkpoint(recipe.steps).relative_to(self.folder.path).as_posix(),
+        }
+
+    async def _step(self, step: int) -> dict[str, Any]:
+        started = time.perf_counter()
+        episodes = await self._play(step, testing=False)
+        sampled = time.perf_counter()
+        self.monitor.on_phase("learning", None)
+        advantages = grpo.advantages(episodes)
+        update = await self._update(episodes, advantages)
+        seconds = {"sample_seconds": sampled - started, "learn_seconds": time.perf_counter() - sampled}
+        self.folder.save_episodes("step", step, episodes)
+        return {"step": step, **episode_metrics(episodes, advantages), **update, **seconds}
+
+    async def _update(self, episodes: list[Trajectory], advantages: list[float]) -> dict[str, float]:
+        temperature = self.recipe.temperature
+        if data := grpo.training_data(episodes, advantages):
+            output = await self.model.forward_backward(data, "ppo", temperature=temperature)
+            grad_norm = await self.model.optim_step(AdamParams(**self.recipe.optimizer.model_dump()))
+            return {"loss": output.loss, "grad_norm": grad_norm, **gap_metrics(data, output.logprobs)}
+        # With every group tied there is no update, and one episode is enough to measure the gap.
+        probe = grpo.training_data([next(each for each in episodes if each.reward is not None)], [1.0])
+        logprobs = await self.model.forward(probe, temperature=temperature)
+        return {"loss": 0.0, "grad_norm": 0.0, **gap_metrics(probe, logprobs)}
+
+    async def _evaluate(self, step: int) -> float:
+        saved = self.folder.episodes("eval", step)
+        if saved.exists():
+            return score(load_episodes(saved)).mean
+        episodes = await self._play(step, testing=True)
+        self.folder.save_episodes("eval", step, episodes)
+        self.monitor.on_eval(step, episodes)
+        return score(episodes).mean
+
+    async def _play(self, step: int, testing: bool) -> list[Trajectory]:
+        recipe, plan = self.recipe, self.plan
+        tasks, group_size = (plan.eval_tasks, 1) if testing else (plan.tasks_at(step), recipe.group_size)
+        temperature = recipe.eval.temperature if testing else recipe.temperature
+        self.monitor.on_phase("testing" if testing else "sampling", len(tasks) * group_size)
+        return await rollout(
+            plan.eval_envs if testing else plan.train_envs,
+            TokenPolicy(
+                self.model, self.renderer, context_length=self.context_length, temperature=temperature
+            ),
+            tasks,
+            group_size=group_size,
+            budget=Budget(**recipe.env.model_dump(exclude={"id", "kwargs"})),
+            seed=derive_seed(recipe.seed, "eval" if testing else step),
+            on_episode=self.monitor.on_episode,
+        )

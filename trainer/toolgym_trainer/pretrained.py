@@ -1,0 +1,83 @@
+"""What can be known of a model before its weights load."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
+
+from toolgym.errors import InputError, ToolgymError, describe
+from toolgym_agent import Renderer
+
+_UNSTATED_CONTEXT = 32_768  # recurrent and ALiBi models state none
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    tokenizer: PreTrainedTokenizerBase
+    context_length: int
+    end_tokens: frozenset[int]
+
+    def renderer(self, template_kwargs: Mapping[str, Any] | None = None) -> Renderer:
+        return Renderer(self.tokenizer, end_tokens=self.end_tokens, template_kwargs=template_kwargs)
+
+
+def inspect_model(name: str) -> Pretrained:
+    """Read the tokenizer and settings of a hub model, a model's folder, or an adapter's folder."""
+    if base := adapter_base(name):
+        return inspect_model(base)
+    if not Path(name).is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        raise InputError(f"there is no model folder {name}")
+    if Path(name).is_dir() and not Path(name, "config.json").is_file():
+        raise InputError(f"{name} holds no config.json, so it is not a model's folder")
+    with loading(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+            raise InputError(f"{name} is a {config.model_type} model, not a causal language model")
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise InputError(f"{name} has no tokenizer files")
+    text_config = config.get_text_config()
+    context_length = getattr(text_config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
+    return Pretrained(tokenizer, context_length, _end_tokens(name, text_config))
+
+
+def adapter_base(name: str) -> str | None:
+    """Return the base model's name, if `name` is the folder of a PEFT adapter."""
+    path = Path(name, "adapter_config.json")
+    if not path.is_file():
+        return None
+    with loading(name):
+        return str(json.loads(path.read_text(encoding="utf-8"))["base_model_name_or_path"])
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Turn the many errors of the hub and of transformers into one line."""
+    try:
+        yield
+    except ToolgymError:
+        raise
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"cannot load the model {name}: {describe(InputError(first_line or repr(error)))}"
+        ) from error
+
+
+def _end_tokens(name: str, config: PreTrainedConfig) -> frozenset[int]:
+    listed = [getattr(config, "eos_token_id", None)]
+    with suppress(OSError):  # the file is optional
+        listed.append(GenerationConfig.from_pretrained(name).eos_token_id)
+    each = (entry if isinstance(entry, list) else [entry] for entry in listed if entry is not None)
+    return frozenset(token for entry in each for token in entry)

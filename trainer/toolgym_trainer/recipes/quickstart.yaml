@@ -1,0 +1,11 @@
+# A small chat model learns to use a calculator, on two CPU cores, from the outcome alone.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+steps: 20
+tasks_per_step: 4
+group_size: 8
+optimizer:
+  learning_rate: 2e-5
+env:
+  id: toolgym/Calculator-v0
+  max_reply_tokens: 48
+  max_turns: 2
