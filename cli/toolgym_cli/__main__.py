@@ -1,0 +1,3 @@
+from toolgym_cli.main import main
+
+main()

@@ -1,0 +1,106 @@
+"""`toolgym eval`"""
+
+import asyncio
+import dataclasses
+import json
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Annotated, TextIO
+
+import typer
+from typer import Option
+
+from toolgym.errors import InputError, describe
+from toolgym.registry import open_task, takes_argument
+from toolgym_agent import Budget, Scores, Trajectory, rollout, score
+from toolgym_agent.episodes import write_episodes
+from toolgym_cli.options import MODEL_HELP, BaseUrl, Json, MaxTokens, Seed, TaskArguments, TaskId
+from toolgym_cli.policies import open_policy
+from toolgym_cli.terminal import plain, progress_bars, stdout
+from toolgym_trainer.settings_text import parse_overrides
+
+_GENERATED_TASKS = 64
+
+
+def evaluate(
+    task_id: TaskId,
+    model: Annotated[str, Option(help=MODEL_HELP)],
+    arguments: TaskArguments = None,
+    base_url: BaseUrl = None,
+    tasks: Annotated[int | None, Option(min=1, help="How many tasks. [default: all rows, or 64]")] = None,
+    samples: Annotated[int, Option(min=1, help="Episodes for each task, for pass@k.")] = 1,
+    temperature: Annotated[
+        float | None, Option(min=0, help="[default: 0, or 1 with several samples]")
+    ] = None,
+    max_tokens: MaxTokens = 512,
+    max_turns: Annotated[int | None, Option(min=1, help="A tighter limit than the task's own.")] = None,
+    concurrency: Annotated[int, Option(min=1, help="Episodes at a time.")] = 32,
+    seed: Seed = 0,
+    out: Annotated[Path | None, Option(help="A new .jsonl file for the episodes.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a model on a task's test split."""
+    kwargs = parse_overrides(arguments or ())
+    if takes_argument(task_id, "split"):
+        kwargs.setdefault("split", "test")
+    if temperature is None:
+        temperature = 0.0 if samples == 1 else 1.0
+    budget = Budget(max_reply_tokens=max_tokens, max_turns=max_turns)
+
+    async def play_all(file: TextIO | None) -> list[Trajectory]:
+        def on_episode(episode: Trajectory) -> None:
+            bars.advance(bar)
+            if file:
+                write_episodes(file, [episode])
+
+        async with open_policy(model, base_url, temperature, envs, indices) as policy:
+            with progress_bars() as bars:
+                bar = bars.add_task("episodes", total=len(indices) * samples)
+                return await rollout(
+                    envs, policy, indices, group_size=samples, budget=budget, seed=seed, on_episode=on_episode
+                )
+
+    with closing(open_task(task_id, concurrency, kwargs)) as envs, _new_file(out) as file:
+        rows = envs.envs[0].get_wrapper_attr("num_tasks")
+        indices = range((tasks or _GENERATED_TASKS) if rows is None else min(tasks or rows, rows))
+        scores = score(asyncio.run(play_all(file)))
+    if as_json:
+        print(json.dumps(dataclasses.asdict(scores)))
+    else:
+        stdout.print(plain(_report(scores)))
+    if scores.unscored:
+        raise typer.Exit(1)
+
+
+@contextmanager
+def _new_file(path: Path | None) -> Iterator[TextIO | None]:
+    if path is None:
+        yield None
+        return
+    if path.suffix != ".jsonl":
+        raise InputError(f"--out must name a .jsonl file, not {path}")
+    if path.exists():
+        raise InputError(f"{path} exists already; name another file")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("x", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {describe(error)}") from error
+    try:
+        with file:
+            yield file
+    finally:
+        if not path.stat().st_size:  # so that the corrected command can use the same name
+            path.unlink()
+
+
+def _report(scores: Scores) -> str:
+    low, high = scores.interval
+    lines = [
+        f"reward   {scores.mean:.3f}  (95% interval {low:.3f} to {high:.3f})",
+        *(f"{f'pass@{k}':<8} {rate:.3f}" for k, rate in scores.pass_at.items()),
+        f"tasks    {scores.tasks}",
+        f"episodes {scores.episodes}  ({', '.join(f'{count} {stop}' for stop, count in scores.stops.items())})",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,43 @@
+"""The entry point, and what each kind of failure looks like from a shell."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+
+import typer
+
+from toolgym.errors import InputError, ToolgymError
+from toolgym_cli.evaluate import evaluate
+from toolgym_cli.listing import list_tasks
+from toolgym_cli.play import play
+from toolgym_cli.terminal import LogHandler, note
+from toolgym_cli.train import train
+
+app = typer.Typer(
+    help="Train language models on tool-use tasks.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("list")(list_tasks)
+app.command("play")(play)
+app.command("eval")(evaluate)
+app.command("train")(train)
+
+
+def main() -> None:
+    """Exit with 0 if all is well, 1 for a finding or a failed run, and 2 for wrong usage or input."""
+    sys.path.append(str(Path.cwd()))  # for `module:id`; last, so that a user's file cannot hide a library
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    for package in ("toolgym_agent", "toolgym_trainer"):
+        logging.getLogger(package).addHandler(LogHandler())
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        app()
+    except (ToolgymError, OSError) as error:
+        note(f"error: {' '.join(str(error).split())}", "red")
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,18 @@
+"""Arguments that several commands take."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+TaskId = Annotated[str, Argument(metavar="ID", help="A task's id, or module:id.")]
+TaskArguments = Annotated[
+    list[str] | None,
+    Argument(metavar="[KEY=VALUE]...", help="The task's arguments, such as data=rows.jsonl."),
+]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+BaseUrl = Annotated[
+    str | None, Option(help="An OpenAI-compatible endpoint that serves the model. Its key is OPENAI_API_KEY.")
+]
+MaxTokens = Annotated[int, Option(min=1, help="The most tokens in one reply.")]
+Seed = Annotated[int, Option(min=0)]
+MODEL_HELP = "A hub id, a folder or a run folder; with --base-url, the endpoint's name for the model."

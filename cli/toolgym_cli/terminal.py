@@ -1,0 +1,64 @@
+"""Writing to the terminal. What a model or a row wrote is never markup or an escape sequence."""
+
+import logging
+import re
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.text import Text
+
+from toolgym.chat.messages import Message, message_text, well_formed
+from toolgym_agent import Trajectory
+
+stdout = Console(soft_wrap=True)
+stderr = Console(stderr=True, soft_wrap=True)
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_ROLE_STYLES = {"user": "cyan", "assistant": "green", "tool": "yellow"}
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], well_formed(text)), style)
+
+
+def note(text: str, style: str = "") -> None:
+    stderr.print(plain(text, style))
+
+
+def show_messages(console: Console, messages: Iterable[Message]) -> None:
+    for message in messages:
+        label = plain(f"{message['role']:>9}  ", _ROLE_STYLES.get(message["role"], "dim"))
+        console.print(
+            Text.assemble(label, plain(message_text(message).replace("\n", "\n" + " " * len(label))))
+        )
+
+
+def show_outcome(console: Console, episode: Trajectory) -> None:
+    reward = "no reward" if episode.reward is None else f"reward {episode.reward:g}"
+    console.print(plain(f"{reward} ({episode.stop}{': ' if episode.reason else ''}{episode.reason})", "bold"))
+
+
+def progress_bars() -> Progress:
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description}"),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    return Progress(
+        *columns, console=stderr, transient=True, redirect_stdout=False, disable=not stderr.is_terminal
+    )
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "dim")

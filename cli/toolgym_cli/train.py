@@ -1,0 +1,90 @@
+"""`toolgym train`"""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.progress import Progress
+from typer import Argument, Option
+
+import toolgym_trainer
+from toolgym import InputError
+from toolgym_agent import Trajectory, score
+from toolgym_cli.options import Json
+from toolgym_cli.terminal import note, plain, progress_bars, show_messages, show_outcome, stderr, stdout
+from toolgym_trainer.run_folder import RunFolder
+
+
+def train(
+    out: Annotated[Path, Option(help="A new folder for the run.")],
+    arguments: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[RECIPE] [KEY=VALUE]...",
+            help="A shipped recipe or a YAML file, by default the quick start; then settings to change.",
+        ),
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue the run in --out from its last checkpoint.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Train a model on a task with GRPO."""
+    overrides = [argument for argument in arguments or () if "=" in argument]
+    source, *extra = [argument for argument in arguments or () if "=" not in argument] or [None]
+    if extra:
+        raise InputError(f"expected key=value, not {extra[0]!r}")
+    if resume and source is None:
+        recipe = RunFolder(out).recipe(overrides)
+    else:
+        recipe = toolgym_trainer.load_recipe(source, overrides)
+    with progress_bars() as bars:
+        summary = toolgym_trainer.train(recipe, out, resume=resume, monitor=_Display(bars))
+    if as_json:
+        print(json.dumps(summary))
+        return
+    change = f"{summary['eval_before']:.3f} -> {summary['eval_after']:.3f}"
+    stdout.print(plain(f"test reward {change} on {summary['eval_tasks']} unseen tasks", "bold"))
+    stdout.print(plain(f"model: {out / summary['checkpoint']}"))
+
+
+class _Display(toolgym_trainer.Monitor):
+    """A line for each step, above bars that show only on a terminal."""
+
+    def __init__(self, bars: Progress) -> None:
+        self._bars = bars
+        self._steps_bar = bars.add_task("steps", visible=False)
+        self._phase_bar = bars.add_task("starting", total=None)
+        self._steps = 0
+        self._started = time.monotonic()
+
+    def on_start(self, description: str, steps_done: int, steps: int) -> None:
+        note(f"Training {description}" + (f", after step {steps_done}" if steps_done else ""), "bold")
+        self._steps = steps
+        self._bars.update(self._steps_bar, completed=steps_done, total=steps, visible=True)
+
+    def on_phase(self, name: str, episodes: int | None) -> None:
+        self._bars.remove_task(self._phase_bar)
+        self._phase_bar = self._bars.add_task(name, total=episodes)
+
+    def on_episode(self, episode: Trajectory) -> None:
+        self._bars.advance(self._phase_bar)
+
+    def on_step(self, metrics: Mapping[str, Any]) -> None:
+        self._bars.advance(self._steps_bar)
+        minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
+        note(
+            f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}  reward {metrics['reward']:.2f}  "
+            f"groups {metrics['groups_trained']}/{metrics['groups']}  grad {metrics['grad_norm']:5.2f}  "
+            f"gap {metrics['logprob_gap']:.0e}  {minutes}:{seconds:02d}"
+        )
+
+    def on_eval(self, step: int, episodes: Sequence[Trajectory]) -> None:
+        when = f"after step {step}" if step else "before training"
+        note(f"Test reward {when}: {score(episodes).mean:.3f}", "bold")
+        if step in (0, self._steps):
+            episode = episodes[0]
+            show_messages(stderr, episode.messages[max(episode.opening - 1, 0) :])
+            show_outcome(stderr, episode)

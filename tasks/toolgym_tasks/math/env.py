@@ -1,0 +1,68 @@
+"""The env of every math task."""
+
+import functools
+from typing import Any
+
+from toolgym import ChatEnv, InputError, Task, Turn, Verdict
+from toolgym.chat.messages import Message
+from toolgym.data.load import Data
+from toolgym.data.sources import Row
+from toolgym.errors import require_count
+from toolgym_tasks.math.problems import LEVELS, make_problem
+from toolgym_tasks.math.verifier import extract_answer, verify_math
+
+INSTRUCTION = r"Put your final answer in \boxed{}."
+
+
+def verify_answer(response: str, task: Task) -> Verdict:
+    return verify_math(response, task["answer"])
+
+
+def boxed_answer(task: Task) -> str:
+    return rf"\boxed{{{task['answer']}}}"
+
+
+class MathEnv(ChatEnv):
+    r"""Math problems in four levels, or your own rows of `question` and `answer`. Answers go in \boxed{}.
+
+    Args:
+        level: 1 to 4, for generated problems. By default, all levels.
+        retries: How many more tries a wrong answer gets. The feedback says only that it is wrong.
+        instruction: Follows each question.
+    """
+
+    def __init__(
+        self,
+        data: Data | None = None,
+        *,
+        level: int | None = None,
+        retries: int = 0,
+        instruction: str = INSTRUCTION,
+        **kwargs: Any,
+    ) -> None:
+        if level is not None and data is not None:
+            raise InputError("level applies only to the problems that Math-v0 generates")
+        if level is not None and require_count("level", level) not in LEVELS:
+            raise InputError(f"level must be from {LEVELS[0]} to {LEVELS[-1]}, not {level}")
+        self._retries = self._retries_left = require_count("retries", retries, minimum=0)
+        self._instruction = instruction
+        defaults = {"verifier": verify_answer, "solution": boxed_answer, "max_turns": 10 + retries}
+        super().__init__(
+            functools.partial(make_problem, level=level) if data is None else data, **defaults | kwargs
+        )
+
+    @classmethod
+    def read_row(cls, row: Task) -> Row:
+        return {**row, "question": row.text("question", "problem"), "answer": row.text("answer")}
+
+    def begin(self, task: Task) -> str | list[Message]:
+        self._retries_left = self._retries
+        return f"{task['question']}\n\n{self._instruction}" if self._instruction else str(task["question"])
+
+    def respond(self, response: str) -> Turn:
+        verdict = self.verify(response)
+        if verdict.score > 0 or not self._retries_left:
+            return Turn(reward=verdict.score, done=True, reason=verdict.reason)
+        self._retries_left -= 1
+        fault = "I found no final answer." if extract_answer(response) is None else "That is not right."
+        return Turn(f"{fault} Try again. {self._instruction}".strip())
