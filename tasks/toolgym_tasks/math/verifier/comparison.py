@@ -113,10 +113,9 @@ class _Comparison:
                 )
             case Matrix(), Matrix():
                 return given.columns == expected.columns and self._in_order(given.items, expected.items)
-            case (Matrix(columns=1), Bracketed(brackets="()")) | (
-                Bracketed(brackets="()"),
-                Matrix(columns=1),
-            ):
+            case Matrix(columns=1), Bracketed(brackets="()"):
+                return self._in_order(given.items, expected.items)
+            case Bracketed(brackets="()"), Matrix(columns=1):
                 return self._in_order(given.items, expected.items)
             case Unordered(is_set=False), Bracketed(names=(_, *_)):
                 return self._in_order(given.items, expected.items)

@@ -10,12 +10,14 @@ from functools import lru_cache
 
 import sympy
 from latex2sympy2_extended import latex2sympy
+from sympy.functions.elementary.trigonometric import TrigonometricFunction
 
 from .notation import FUNCTIONS
 from .rationals import LITERAL, literal_value
 
 MAX_POWER_BITS = 2_000_000
 MAX_FACTORS = 20_000  # in a factorial or a binomial coefficient
+MAX_ANGLE = 10**1000
 
 _GREEK = "alpha|beta|gamma|delta|epsilon|theta|lambda|mu|rho|sigma|tau|phi|varphi|psi|omega"
 _TOKEN = re.compile(
@@ -24,10 +26,11 @@ _TOKEN = re.compile(
 )
 _CONSTANTS = {r"\pi": sympy.pi, r"\infty": sympy.oo, "e": sympy.E, "i": sympy.I}
 _SCRIPT = r"[_^](?:\{[^{}]*\}|\w)"
+_FRACTION_OR_ROOT = r"(?:\\frac\{[^{}]*\}|\\sqrt)\{[^{}]*\}"
 # The parser would let the logarithm in `\ln 2 \cdot 3` take the whole product.
 _BARE_ARGUMENT = re.compile(
     rf"(\\(?:{FUNCTIONS})(?![A-Za-z])(?:\s*{_SCRIPT})*+)\s*"
-    rf"((?:(?:[\d.°]|[A-Za-z]|\\(?:pi|{_GREEK})(?![A-Za-z])|{_SCRIPT})\s*)++)"
+    rf"((?:(?:[\d.°A-Za-z]|\\pi/\d|\\(?:pi|{_GREEK})(?![A-Za-z])|{_SCRIPT}|{_FRACTION_OR_ROOT})\s*)++)"
 )
 _REWRITES = [
     (re.compile(r"\\(sin|cos|tan)\s*\^\{-1\}"), r"\\arc\1"),
@@ -64,7 +67,7 @@ def parse_expression(text: str) -> sympy.Expr:
 def _replace_atoms(text: str) -> tuple[str, dict[str, sympy.Expr]]:
     pieces: list[str] = []
     values: dict[str, sympy.Expr] = {}
-    position = 0
+    position = open_bars = 0
     while position < len(text):
         token = LITERAL.match(text, position) or _TOKEN.match(text, position)
         if token is None or (token.re is LITERAL and re.match(r"\s*[\d.]", text[token.end() :])):
@@ -74,8 +77,13 @@ def _replace_atoms(text: str) -> tuple[str, dict[str, sympy.Expr]]:
             placeholder = f"p{len(values)}"
             values[placeholder] = _atom_value(token)
             pieces.append(rf"\variable{{{placeholder}}}")
-        else:
-            pieces.append(" " if token[0].isspace() else token[0])
+        elif token[0] == "|":
+            # Parentheses keep the parser from reading `|^2` as "evaluated at 2".
+            closes = open_bars > 0 and pieces[-1].endswith(("}", ")", "]", "!"))
+            open_bars += -1 if closes else 1
+            pieces.append(r"\right|)" if closes else r"(\left|")
+        elif not token[0].isspace():
+            pieces.append(token[0])
     return "".join(pieces), values
 
 
@@ -98,8 +106,8 @@ def _evaluate(tree: sympy.Basic, values: dict[str, sympy.Expr]) -> sympy.Expr:
     if not tree.args:
         return values[tree.name] if tree.is_Symbol else tree
     arguments = [_evaluate(argument, values) for argument in tree.args]
-    if all(argument.is_number and argument.is_finite for argument in arguments):
-        _refuse_if_huge(tree, arguments)
+    if _is_huge(tree, arguments):
+        raise TooLarge
     if tree.is_Pow and _is_odd_root_of_negative(*arguments):
         return (-1) ** arguments[1].p * (-arguments[0]) ** arguments[1]
     value = tree.func(*arguments)
@@ -115,16 +123,20 @@ def _is_odd_root_of_negative(base: sympy.Expr, exponent: sympy.Expr) -> bool:
     )
 
 
-def _refuse_if_huge(operation: sympy.Expr, arguments: list[sympy.Expr]) -> None:
+def _is_huge(operation: sympy.Expr, arguments: list[sympy.Expr]) -> bool:
+    """Spot the usual slow inputs, which would otherwise each use a worker's whole time limit."""
     first, last = arguments[0], arguments[-1]
-    if operation.is_Pow and first not in (0, 1, -1):
-        bits = max((max(abs(part.p), part.q).bit_length() for part in first.atoms(sympy.Rational)), default=2)
-        is_huge = abs(last.evalf(5)) * bits > MAX_POWER_BITS
-    elif isinstance(operation, sympy.factorial):
-        is_huge = abs(first.evalf(5)) > MAX_FACTORS
-    elif isinstance(operation, sympy.binomial):
-        is_huge = min(abs(last.evalf(5)), abs((first - last).evalf(5))) > MAX_FACTORS
-    else:
-        is_huge = False
-    if is_huge:
-        raise TooLarge
+    if operation.is_Pow:
+        sizes = (max(abs(part.p), part.q).bit_length() for part in first.atoms(sympy.Rational))
+        return first not in (0, 1, -1) and _exceeds(last, MAX_POWER_BITS // max(sizes, default=2))
+    if isinstance(operation, sympy.binomial):
+        return _exceeds(last, MAX_FACTORS) and (not first.is_number or _exceeds(first - last, MAX_FACTORS))
+    if isinstance(operation, sympy.factorial):
+        return _exceeds(first, MAX_FACTORS)
+    if isinstance(operation, sympy.exp | sympy.sinh | sympy.cosh):
+        return _exceeds(first, MAX_POWER_BITS)
+    return isinstance(operation, TrigonometricFunction) and _exceeds(first, MAX_ANGLE)
+
+
+def _exceeds(value: sympy.Expr, limit: int) -> bool:
+    return bool(value.is_number and value.is_finite and abs(value.evalf(5)) > limit)

@@ -38,9 +38,23 @@ _SYNONYMS = {
     **dict.fromkeys(["emptyset", "varnothing"], r"\{\}"),
     **dict.fromkeys(["vert", "lvert", "rvert", "mid"], "|"),
     **dict.fromkeys(["degree", "textdegree"], "°"),
-    "neq": r"\ne", "lt": "<", "gt": ">", "div": "/", "lbrace": r"\{", "rbrace": r"\}", "lor": " or ",
-    "langle": "(", "rangle": ")", "bar": r"\overline", "backslash": r"\setminus",
-    "%": "%", "$": "＄", "textdollar": "＄", "pounds": "£", "euro": "€",
+    "neq": r"\ne",
+    "lt": "<",
+    "gt": ">",
+    "div": "/",
+    "lbrace": r"\{",
+    "rbrace": r"\}",
+    "lor": " or ",
+    "langle": "(",
+    "rangle": ")",
+    "bar": r"\overline",
+    "varphi": r"\phi",
+    "backslash": r"\setminus",
+    "%": "%",
+    "$": "＄",
+    "textdollar": "＄",
+    "pounds": "£",
+    "euro": "€",
 }
 _COMMAND = re.compile(r"\\([A-Za-z]+|.)")
 _FONT = re.compile(
@@ -71,20 +85,21 @@ _REWRITES = [
         ("∛", r"\\sqrt[3]"),
         (r"\\sqrt +(\d{2,})", r"\\sqrt{\1}"),
         (r"(?<![A-Za-z\\])(?:[Ii]nfinity|inf)\b", r"\\infty"),
-        (rf"(?<![A-Za-z\\])(sqrt|pi|(?:{FUNCTIONS})(?=\s*[(_]))(?![A-Za-z])", r"\\\1"),
+        (r"(?<![A-Za-z\\])(sqrt|pi)(?![A-Za-z])", r"\\\1"),
+        (rf"(?<![A-Za-z\\])({FUNCTIONS})(?=\s*[(_\d]|\s+\\?[a-z]\b|\s*\\(?:pi|theta))", r"\\\1"),
         (r"\^\s*(-\s*\d+)", r"^{\1}"),
         (r"\{([^{}]+)\\over\b([^{}]+)\}", r"\\frac{\1}{\2}"),
         (r"^([^{}]+)\\over\b([^{}]+)$", r"\\frac{\1}{\2}"),
-        (r"(?<![\d.^_/])\d{1,3}(?: \d{3})+(?![\d/])", lambda number: number[0].replace(" ", "")),
     ]
 ]
+_SPACED_THOUSANDS = re.compile(r"(?<![\d.^_/])\d{1,3}(?: \d{3})+(?![\d/])")
 _MARKED_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!)\s*(?=\d{3}(?!\d))")
 
 
 def tidy(answer: str) -> str:
     """Return `answer` without fonts, spacing or math delimiters, and with every argument in braces.
 
-    The currency sign becomes `＄`, so that it cannot be mistaken for a math delimiter.
+    The currency sign becomes its full-width twin, so that it cannot be mistaken for a math delimiter.
     """
     text = _MARKED_THOUSANDS.sub("", answer.strip())
     if not text.isascii():
@@ -95,6 +110,7 @@ def tidy(answer: str) -> str:
     text = _unwrap_fonts(re.sub(" {2,}", " ", text))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
+    text = _SPACED_THOUSANDS.sub(lambda number: number[0].replace(" ", ""), text)
     text = _brace_arguments(text).strip()
     return text if text.endswith("..") else text.removesuffix(".").strip()
 

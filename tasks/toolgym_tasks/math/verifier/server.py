@@ -44,6 +44,7 @@ def main(parent: int) -> None:
                 inherited = [control, child_died, wakeup, *connections.values()]
                 connections[_fork_worker(connection, inherited)] = connection
     finally:
+        signal.set_wakeup_fd(-1)
         for worker in connections:
             os.kill(worker, signal.SIGKILL)
 

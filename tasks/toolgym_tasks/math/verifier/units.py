@@ -32,7 +32,7 @@ _NEVER_IN_A_UNIT = re.compile(
     r"or|and|nor|not|no|never|but|if|unless|except|either|else|otherwise|to|than|up|is|isn|at|give"
     r"|least|most|over|under|above|below|max|maximum|minimum|about|around|roughly|nearly|almost|ish"
     r"|approx\w*|maybe|perhaps|possibl[ey]|probably|likely|guess|think|unsure|wrong|incorrect|false"
-    r"|plus|minus|negative|factorial|root|sqrt|pi|half|halves|twice|double[ds]?|triple[ds]?"
+    r"|plus|minus|negative|factorial|root|sqrt|pi|sin|tan|cot|exp|half|halves|twice|double[ds]?|triple[ds]?"
     r"|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen"
     r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundreds?|thousands?|\w+illions?"
     r"|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|hundredth|thousandth)s"
@@ -46,8 +46,13 @@ _UNIT_TEXT = re.compile(rf"(?:(?:{_UNIT_WORD})(?:[\s.]|-(?=[a-z]{{3}})|\\cdot)*+
 _ANGLE_FUNCTION = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")
 _POWERS = {"square": "^2", "sq": "^2", "squared": "^2", "cubic": "^3", "cu": "^3", "cubed": "^3"}
 _ABBREVIATIONS = {
-    "mph": "mile per hour", "kph": "kilometer per hour", "kmh": "kilometer per hour",
-    "/": "per", "c": "celsius", "f": "fahrenheit", "cc": "centimeter ^3",
+    "mph": "mile per hour",
+    "kph": "kilometer per hour",
+    "kmh": "kilometer per hour",
+    "/": "per",
+    "c": "celsius",
+    "f": "fahrenheit",
+    "cc": "centimeter ^3",
 }
 
 

@@ -1,5 +1,6 @@
 """Scores a response against a reference."""
 
+from fractions import Fraction
 from functools import lru_cache
 
 from toolgym import InputError, Verdict
@@ -26,17 +27,16 @@ def verify_math(response: str, reference: str) -> Verdict:
         InputError: The reference is empty, or is too large to evaluate.
         InfrastructureError: A worker could not start, or died through no fault of the response.
     """
-    expected = _usable_reference(reference)
+    expected, expected_number = _usable_reference(reference)
     answer = extract_answer(response)
     if answer is None:
         return Verdict(0.0, "no final answer")
-    given = tidy(answer)
-    if nesting_depth(given) > MAX_NESTING:
+    if expected_number is not None and (number := parse_rational(answer)) is not None:
+        reply = Reply.YES if number == expected_number else Reply.NO
+    elif nesting_depth(given := tidy(answer)) > MAX_NESTING:
         return Verdict(0.0, "the answer is nested too deeply")
-    try:
-        reply = Reply.YES if answers_match(given, expected, RationalAlgebra()) else Reply.NO
-    except NeedsSympy:
-        reply = POOL.ask(given, expected)
+    else:
+        reply = _compare(given, expected)
     if reply is Reply.YES:
         return Verdict(1.0, "correct")
     if reply is Reply.NO:
@@ -44,12 +44,24 @@ def verify_math(response: str, reference: str) -> Verdict:
     return Verdict(0.0, "the answer is too costly to evaluate")
 
 
+def _compare(given: str, expected: str) -> Reply:
+    try:
+        return Reply.YES if answers_match(given, expected, RationalAlgebra()) else Reply.NO
+    except NeedsSympy:
+        return POOL.ask(given, expected)
+
+
 @lru_cache(maxsize=4096)
-def _usable_reference(reference: str) -> str:
-    """Return the tidied reference. Checked alone, so that its faults are never blamed on a response."""
+def _usable_reference(reference: str) -> tuple[str, Fraction | None]:
+    """Return the tidied reference, and its value if it is a plain number.
+
+    It is checked alone, so that its faults are never blamed on a response.
+    """
     if len(reference) > MAX_ANSWER_LENGTH:
         raise InputError(f"the reference {_brief(reference)} has over {MAX_ANSWER_LENGTH} characters")
     expected = tidy(reference)
+    if (number := parse_rational(expected)) is not None:
+        return expected, number
     if not expected:
         raise InputError(f"the reference {reference!r} is empty")
     if nesting_depth(expected) > MAX_NESTING:
@@ -57,7 +69,7 @@ def _usable_reference(reference: str) -> str:
     is_rational = all(parse_rational(part) is not None for part in expressions(read(expected)))
     if not is_rational and POOL.ask(None, expected) is not Reply.YES:
         raise InputError(f"the reference {_brief(reference)} cannot be evaluated within the limits")
-    return expected
+    return expected, None
 
 
 def _brief(text: str) -> str:
