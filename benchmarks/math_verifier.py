@@ -101,10 +101,10 @@ def compare(title: str, outputs: list[Output], repeats: int) -> None:
         start = statistics.median(run.start_seconds for run in runs[name])
         verdicts = zip(outputs, runs[name][0].verdicts, strict=True)
         disputed = [output for output, verdict in verdicts if verdict != output.label]
-        print(f"  {name}: {rates[name]:,.0f}/s, {start:.2f} s to start, {len(disputed)} against the label")
+        print(f"  {name}: {rates[name]:,.0f}/s, {start:.2f} s to start, {len(disputed)} disagreements")
         for output in disputed:
             print(
-                f"    {output.name}: labelled {output.label} for {output.reference}: {output.response[-40:]!r}"
+                f"    {output.name}: label {output.label} for {output.reference}: {output.response[-40:]!r}"
             )
     print(f"  ratio: {rates['toolgym'] / rates['math-verify']:.1f}")
 

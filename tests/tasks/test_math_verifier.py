@@ -30,6 +30,7 @@ def test_cases_that_published_graders_get_wrong(case):
         r"\boxed{4}</think>\boxed{5}",
         "#### 4\nThe answer is 5",
         "####5",
+        'The answer is "5" (see above).',
         "#### $5",
         "#### 5 apples\nThanks!",
         "The answer is 5.\n\n#### Check\nIt fits.",

@@ -26,6 +26,7 @@ VARIANTS = r"""
   right: (1,000, 2,500) ; (1{,}000, 2{,}500)
   wrong: (1, 0, 2, 500)
 \$18.90
+  right: \$18.90/\text{hour}
   right: 18.9 ; $18.90 ; 18.90 \text{ dollars} ; \text{\$}18.90 ; \$18.90 \text{ USD} ; 18.9\$
   wrong: €18.90 ; 18.9 \text{ cents} ; \$1890
 -120
@@ -46,6 +47,8 @@ VARIANTS = r"""
   right: 5 ; 5 apples ; 5 \text{ red apples}
   wrong: 5 \text{ oranges}
 5
+  right: \color{red}{5} ; \textcolor{blue}{5} ; \Large 5 ; ５ ; \text{The answer is } 5 ; {\sqrt{25}}
+  wrong: \text{not } x = 5 ; \text{maybe} = 5 ; 5\text{k} ; 5 \text{ M} ; 5 \text{ grand} ; (5]
   right: 5 m ; 5 \text{ students} ; 5 boxes ; 5 \text{ m/s}^2 ; 5 \text{ years old} ; 5 \text{ times}
   right: 5 \text{ more apples} ; 5^\circ\text{C} ; x = 2+3 = 5 ; 2+3=5 ; 5 = x ; \text{Area} = 5 ; f(2) = 5
   right: \{5\} ; \sqrt{25} ; 5 \text{ or } 5.0 ; AB = 5 \text{ cm} ; \text{Answer: } 5
@@ -128,6 +131,9 @@ x^2+2x+1
 2\pi rh
   right: 2 h r \pi ; 2\pi r h
   wrong: 2\pi r ; 2\pi
+2\pi
+  right: 2\pi \text{ hr} ; 2\pi cm^2
+  wrong: 2\pi hr ; 2\pi h
 2m
   right: m+m ; 2 m
   wrong: 2

@@ -81,7 +81,7 @@ def _replace_atoms(text: str) -> tuple[str, dict[str, sympy.Expr]]:
             # Parentheses keep the parser from reading `|^2` as "evaluated at 2".
             closes = open_bars > 0 and pieces[-1].endswith(("}", ")", "]", "!"))
             open_bars += -1 if closes else 1
-            pieces.append(r"\right|)" if closes else r"(\left|")
+            pieces.append("|)" if closes else "(|")
         elif not token[0].isspace():
             pieces.append(token[0])
     return "".join(pieces), values

@@ -16,7 +16,9 @@ _OR_BETWEEN_BOXES = re.compile(
 # A capitalised `####` line with more text under it is a Markdown heading.
 _MARKER = re.compile(r"(?:####(?!#|\s[A-Z][a-z][^\n]{0,80}\n+\S)|[Aa](?i:nswer is)\b)[\s:]*+(?:\*\*[\s:]++)?")
 _DISPLAY = re.compile(r"(?:\$\$.*?\$\$|\\\[.*?\\\])?", re.DOTALL)
-_END_OF_STATEMENT = re.compile(r"\n|\.\**\s+(?=[A-Z])|,?\s(?:because|since)\b|,\s(?:which|as)\b")
+_END_OF_STATEMENT = re.compile(
+    r"\n|\.\**\s+(?=[A-Z])|,?\s(?:because|since|\((?:see|as|because|since))\b|,\s(?:which|as)\b"
+)
 _SECOND_GUESS = re.compile(r"[\s(]*+(?:or|maybe|perhaps|possibly|alternatively)\b", re.IGNORECASE)
 
 
@@ -68,4 +70,4 @@ def _stated_answer(text: str) -> str:
         return ""
     if rest.startswith("**"):
         rest = rest.replace("**", "")
-    return rest.strip().removesuffix(".").strip("*`").removesuffix(".")
+    return rest.strip().removesuffix(".").strip('*`"').removesuffix(".")

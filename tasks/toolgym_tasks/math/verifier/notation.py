@@ -21,6 +21,7 @@ _SIGNS = str.maketrans(
         **dict(zip("π∞∪∈∅ℝ", (r"\pi ", r"\infty ", r"\cup ", r"\in ", r"\{\}", r"\mathbb{R}"), strict=True)),
         **dict(zip("αβθλφ", (r"\alpha ", r"\beta ", r"\theta ", r"\lambda ", r"\phi "), strict=True)),
         **dict(zip("，（）％º⟨⟩", ",()%°()", strict=True)),
+        **{chr(ord("０") + digit): str(digit) for digit in range(10)},
         "℃": "°C",
         "℉": "°F",
         "\N{ZERO WIDTH SPACE}": "",
@@ -56,10 +57,11 @@ _SYNONYMS = {
     "pounds": "£",
     "euro": "€",
 }
+_STYLE = re.compile(r"\\(?:color|hspace)\{[^{}]*\}|\\(?:[Ll]arge|[Hh]uge|small)\b")
 _COMMAND = re.compile(r"\\([A-Za-z]+|.)")
 _FONT = re.compile(
     r"\\(?:(?P<text>text(?:rm|bf|it|sf|tt|normal)?|mbox|mathrm|operatorname)"
-    r"|math(?:bf|it|sf)|boldsymbol|bm|underline|boxed|fbox)\s*\{"
+    r"|textcolor\{\w+\}|math(?:bf|it|sf)|boldsymbol|bm|underline|boxed|fbox)\s*\{"
 )
 _ARGUMENT_COUNTS = {"frac": 2, "binom": 2, "sqrt": 1, "overline": 1, "dot": 1}
 _TAKES_ARGUMENTS = re.compile(r"\\(frac|binom|sqrt|overline|dot)(?![A-Za-z])(?:\s*\[[^\]]*\])?")
@@ -72,7 +74,7 @@ _REWRITES = [
     for pattern, replacement in [
         (r"\$", ""),
         (r"\{([:=])\}", r"\1"),
-        (r"(?i)^\s*(?:final )?answer\s*:", ""),
+        (r"(?i)^\s*(?:the )?(?:final )?answer(?: is|\s*:)", ""),
         (r"\^\s*(?:\\circ|°|\{\s*(?:\\circ|°)\s*\})", "°"),
         (r"\*\*", "^"),
         (r"\*", r"\\cdot "),
@@ -102,6 +104,7 @@ def tidy(answer: str) -> str:
     The currency sign becomes its full-width twin, so that it cannot be mistaken for a math delimiter.
     """
     text = _MARKED_THOUSANDS.sub("", answer.strip())
+    text = _STYLE.sub(" ", text)
     if not text.isascii():
         text = _spell_out_unicode(text)
     text = _COMMAND.sub(_usual_command, text.translate(_SIGNS))

@@ -25,9 +25,10 @@ _VARIABLE = r"(?:[A-Za-z]|\\(?:alpha|beta|gamma|theta|lambda|phi|omega|mu))(?:_\
 _IS_VARIABLE = re.compile(rf"(?!e$|i$){_VARIABLE}")
 _HAS_VARIABLE = re.compile(rf"(?<![A-Za-z\\])(?![ei](?![A-Za-z])){_VARIABLE}")
 _NAME = re.compile(
-    rf"{_VARIABLE}(?:(?:'|\^\{{-1\}})?\([\w, ]+\))?|(?:m?\s*\\(?:angle|triangle)\s*)?[A-Z]{{1,4}}"
+    rf"{_VARIABLE}(?:'|\^\{{-1\}})?(?:\([\w, ]+\))?|(?:m?\s*\\(?:angle|triangle)\s*)?[A-Z]{{1,4}}"
     r"|\\(?:vec|overline)\{[A-Za-z]+\}|[A-Z]?[a-z]{3,}(?:\s+[a-z]+)*"
 )
+_DOUBT = re.compile(r"(?i)\b(?:not|never|maybe|perhaps|possibly|probably|either|about|approx\w*)\b")
 _THOUSANDS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})++(?!,?\d)")
 _LIST_SEPARATOR = r"(?:[,;]\s*)?(?<![A-Za-z\\])(?:or|and)(?![A-Za-z])|[,;]"
 _RELATION = r"[=<>]|\\(?:le|ge|ne|in)(?![A-Za-z])"
@@ -130,7 +131,7 @@ def _read_equalities(sides: list[str]) -> Answer:
         sides = sides[::-1]
     values = tuple(_read_value(side) for side in sides)
     rest = values[1] if len(values) == 2 else Chain(values[1:])
-    if _NAME.fullmatch(sides[0]):
+    if _NAME.fullmatch(sides[0]) and not _DOUBT.search(sides[0]):
         return Named("".join(sides[0].split()), rest)
     names = [name.strip() for name in sides[0][1:-1].split(",")]
     names_a_tuple = isinstance(values[0], Bracketed) and all(map(_NAME.fullmatch, names))
@@ -209,11 +210,12 @@ def _read_group(text: str) -> Answer | None:
         return read(condition[1].strip())
     if is_set:
         return Unordered(tuple(_read_list(inside, group_thousands)) if inside else (), is_set=True)
+    if text[0] + text[-1] == "{}":
+        return read(inside)
     parts, separators = _split_list(inside, group_thousands)
     if not separators:
-        return Quantity(inside) if parse_rational(inside) is not None else None
-    if text[0] == "{":
-        return read(inside)
+        is_plain = text[0] + text[-1] == "()" and parse_rational(inside) is not None
+        return Quantity(inside) if is_plain else None
     if not set(separators) <= {",", ";"}:
         return None
     return Bracketed(text[0] + text[-1], tuple(_read_relation(part) for part in parts))

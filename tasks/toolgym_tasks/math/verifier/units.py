@@ -19,6 +19,7 @@ _MEASURES = """
     newton n; joule j; kilojoule kj; watt w; kilowatt kw; volt v; kelvin k; hertz hz; pascal pa
 """
 _SYNONYMS = {name: names.split()[0] for names in _MEASURES.split(";") for name in names.split()}
+_CURRENCIES = ("dollar", "cent", "euro", "pound", "yen", "rupee")
 _SCALES = {
     "dozen": 12,
     "hundred": 100,
@@ -32,7 +33,7 @@ _NEVER_IN_A_UNIT = re.compile(
     r"or|and|nor|not|no|never|but|if|unless|except|either|else|otherwise|to|than|up|is|isn|at|give"
     r"|least|most|over|under|above|below|max|maximum|minimum|about|around|roughly|nearly|almost|ish"
     r"|approx\w*|maybe|perhaps|possibl[ey]|probably|likely|guess|think|unsure|wrong|incorrect|false"
-    r"|plus|minus|negative|factorial|root|sqrt|pi|sin|tan|cot|exp|half|halves|twice|double[ds]?|triple[ds]?"
+    r"|plus|minus|grand|bn|mil|negative|factorial|root|sqrt|pi|sin|tan|cot|exp|half|halves|twice|double[ds]?|triple[ds]?"
     r"|zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen"
     r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundreds?|thousands?|\w+illions?"
     r"|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|hundredth|thousandth)s"
@@ -40,7 +41,7 @@ _NEVER_IN_A_UNIT = re.compile(
 _CURRENCY_FIRST = re.compile(r"([-+]?)\s*([＄€£¥₹]|USD)\s*(.+)")
 _ORDINAL = re.compile(r"(\d+)(?:\^\{?)?\s*(?:st|nd|rd|th)\s*\}?")
 _UNIT_QUOTIENT = re.compile(rf"\\frac\{{({TEXT_GAP}[^{{}}\d]+)\}}\{{({TEXT_GAP}[^{{}}]+)\}}$")
-_UNIT_START = re.compile(r"(?<![A-Za-z\\])[A-Za-z]|[%°＄€£¥₹¢]")
+_UNIT_START = re.compile(rf"(?<![A-Za-z\\])[A-Za-z]|[%°＄€£¥₹¢]|/(?={TEXT_GAP}[a-z]{{2}}|[a-z]{{4}})")
 _UNIT_WORD = r"[A-Za-z]++|[%°＄€£¥₹¢/]|\^(?:[23]|\{[23]\})"
 _UNIT_TEXT = re.compile(rf"(?:(?:{_UNIT_WORD})(?:[\s.]|-(?=[a-z]{{3}})|\\cdot)*+){{1,{MAX_UNIT_WORDS}}}")
 _ANGLE_FUNCTION = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")
@@ -79,9 +80,12 @@ def split_unit(text: str) -> tuple[str, Unit]:
 
 
 def units_agree(first: Unit, second: Unit) -> bool:
-    """A missing unit agrees with any. One unit may add words to another, but not a further measure."""
+    """A missing unit agrees with any. One unit may add words to another, but not a further measure.
+
+    Money is the exception: a wage of $15 is also $15 per hour.
+    """
     shorter, longer = sorted((first, second), key=len)
-    if not shorter:
+    if not shorter or (longer[:2] == (*shorter, "per") and shorter[0] in _CURRENCIES):
         return True
     measures = [[word for word in unit if word in _SYNONYMS or word[0] == "^"] for unit in (first, second)]
     return measures[0] == measures[1] and set(shorter) <= set(longer)
@@ -96,7 +100,9 @@ def _may_follow(value: str, rest: str) -> bool:
         return not (rest[0] == "°" and _ANGLE_FUNCTION.search(value))
     is_measure = _singular(word.lower()) in _SYNONYMS or (len(word) > 1 and word.lower() in _ABBREVIATIONS)
     if value.rstrip(" ").endswith(TEXT_GAP):
-        return is_measure or len(word) > 1
+        return len(word) > 1 or word in "mgshlLNJWVK"
+    if word == "hr" and "\\pi" in value:  # a cylinder's height and radius
+        return False
     if len(word) == 1:
         return word in "mgshL" and value.endswith(" ") and parse_rational(value.strip()) is not None
     return is_measure or word.lower() in _POWERS or (value.endswith(" ") and is_word(word))
