@@ -97,10 +97,11 @@ def _new_file(path: Path | None) -> Iterator[TextIO | None]:
 
 def _report(scores: Scores) -> str:
     low, high = scores.interval
+    stops = ", ".join(f"{count} {stop}" for stop, count in scores.stops.items())
     lines = [
         f"reward   {scores.mean:.3f}  (95% interval {low:.3f} to {high:.3f})",
         *(f"{f'pass@{k}':<8} {rate:.3f}" for k, rate in scores.pass_at.items()),
         f"tasks    {scores.tasks}",
-        f"episodes {scores.episodes}  ({', '.join(f'{count} {stop}' for stop, count in scores.stops.items())})",
+        f"episodes {scores.episodes}  ({stops})",
     ]
     return "\n".join(lines)

@@ -33,9 +33,10 @@ def train(
 ) -> None:
     """Train a model on a task with GRPO."""
     overrides = [argument for argument in arguments or () if "=" in argument]
-    source, *extra = [argument for argument in arguments or () if "=" not in argument] or [None]
-    if extra:
-        raise InputError(f"expected key=value, not {extra[0]!r}")
+    names = [argument for argument in arguments or () if "=" not in argument]
+    if len(names) > 1:
+        raise InputError(f"expected key=value, not {names[1]!r}")
+    source = names[0] if names else None
     if resume and source is None:
         recipe = RunFolder(out).recipe(overrides)
     else:

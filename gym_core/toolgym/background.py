@@ -18,14 +18,20 @@ def resolve(result: T | Awaitable[T]) -> T:
     if not inspect.isawaitable(result):
         return result
 
-    async def wait() -> T:
-        return await result  # type: ignore[no-any-return]
+    async def wait() -> T | SystemExit:
+        try:
+            return await result
+        except SystemExit as error:  # asyncio would stop the loop, under every other env
+            return error
 
     future = asyncio.run_coroutine_threadsafe(wait(), _loop())
     try:
-        return future.result()
+        value = future.result()
     finally:
         future.cancel()
+    if isinstance(value, SystemExit):
+        raise value
+    return value
 
 
 def _loop() -> asyncio.AbstractEventLoop:

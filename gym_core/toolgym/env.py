@@ -83,6 +83,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
             self._tasks = Generated(data, split, self.read_row)
         else:
             self._tasks = load_rows(data, split).read_with(self.read_row)
+            self._tasks.require_in_all_or_none("answer")  # a verifier would miss it only mid-run
         self._next_row = 0
         self._turns_taken = 0
         self._running = False

@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ Verifier = Callable[[str, Task], Score | Awaitable[Score]]
 def run_verifier(verifier: Verifier, response: str, task: Task) -> Verdict:
     """Return the verifier's verdict. One that crashes or gives no finite number raises instead."""
     try:
-        result: Score = resolve(verifier(response, task))
+        result: Any = resolve(verifier(response, task))
     except ToolgymError:
         raise
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The interface between training loops and whatever holds the weights. It knows nothing of tasks or rewards."""
+"""The interface between training loops and the weights. It knows nothing of tasks or rewards."""
 
 import importlib.metadata
 import inspect
@@ -56,7 +56,7 @@ class LoraParams:
     """A LoRA adapter on every linear layer but the output layer."""
 
     rank: int = 32
-    alpha: float = 32.0
+    alpha: int = 32
     seed: int = 0
 
 

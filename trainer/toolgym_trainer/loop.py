@@ -65,8 +65,8 @@ async def _set_up_and_run(
         pretrained = inspect_model(recipe.model)
         renderer = pretrained.renderer(recipe.template_kwargs)
         plan.check_prompts(renderer, pretrained.context_length)
-        lora = recipe.lora and LoraParams(**recipe.lora.model_dump(), seed=derive_seed(recipe.seed, "lora"))
-        model = await backend.open(lora)
+        lora_seed = derive_seed(recipe.seed, "lora")
+        model = await backend.open(LoraParams(**dict(recipe.lora), seed=lora_seed) if recipe.lora else None)
         steps_done = folder.saved_step
         if steps_done:
             await model.load(folder.checkpoint(steps_done))

@@ -54,7 +54,7 @@ class OptimizerSettings(_Section):
 
 class LoraSettings(_Section):
     rank: Count = 32
-    alpha: Positive = 32.0
+    alpha: Count = 32
 
 
 class BackendSettings(_Section):

@@ -65,7 +65,7 @@ def check_prompts(envs: ChatVectorEnv, tasks: Sequence[int], renderer: Renderer,
 
 @contextmanager
 def plan_tasks(recipe: Recipe) -> Iterator[TaskPlan]:
-    """Open the envs. The test tasks are `eval.kwargs.data`, the task's test split, or else a held-out tenth."""
+    """Open the envs. Test tasks are `eval.kwargs.data`, the test split, or else a held-out tenth."""
     env, evaluation = recipe.env, recipe.eval
     rng = random.Random(derive_seed(recipe.seed, "split"))
     with ExitStack() as stack:

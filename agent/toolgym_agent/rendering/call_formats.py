@@ -91,8 +91,8 @@ def _read_tags(
 
 def _typed(name: str, pairs: Iterable[tuple[str, str]], tools: list[ToolSchema]) -> dict[str, Any]:
     """Tags carry no types, so the tool's schema says which values are text."""
-    functions = (tool["function"] for tool in tools if tool["function"]["name"] == name)
-    properties = next(functions, {}).get("parameters", {}).get("properties", {})
+    parameters = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
+    properties = parameters.get(name, {}).get("properties", {})
     arguments: dict[str, Any] = {}
     for key, text in pairs:
         schema = properties.get(key, {})

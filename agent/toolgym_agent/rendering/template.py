@@ -64,6 +64,7 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: list[ToolSchema]) -> str:
         """Return the text that asks for the assistant's next turn."""
+        messages = [_with_opening_think(message) for message in messages]
         if tools and self.call_reader:
             messages = _with_decoded_calls(answer_text_calls_in_text(messages))
         else:
@@ -88,7 +89,7 @@ class ChatTemplate:
         """Base models' templates close a reply with a token that their configs do not list."""
         text = self._probe([_QUESTION, {"role": "assistant", "content": "probe-reply"}], [], asking=False)
         after = self._tokenizer.encode(text.partition("probe-reply")[2].strip(), add_special_tokens=False)
-        return self.special_tokens.keys() & after[:1]
+        return {token for token in after[:1] if token in self.special_tokens}
 
     def _written_probe_call(self) -> str:
         function = {"name": "probe_tool", "arguments": _PROBE_ARGUMENTS}
@@ -135,6 +136,14 @@ class ChatTemplate:
                 f"the model's chat template refused the conversation: {describe(error)}"
             ) from error
         return str(text)
+
+
+def _with_opening_think(message: Message) -> Message:
+    """Where the generation prompt opens the reasoning, the reply holds only the closing tag."""
+    content = message.get("content") or ""
+    if message["role"] == "assistant" and "</think>" in content and "<think>" not in content:
+        return {**message, "content": f"<think>\n{content}"}
+    return message
 
 
 def _with_decoded_calls(messages: list[Message]) -> list[Message]:

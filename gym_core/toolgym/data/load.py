@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -46,8 +47,7 @@ def _load_named(name: str, split: str) -> Rows:
 
 @functools.lru_cache(maxsize=16)
 def _load_file(name: str, path: Path, revision: tuple[int, int]) -> Rows:
-    file_name = path.name.lower()
-    if not any(end.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES) for end in (name, file_name)):
+    if not name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES):
         raise InputError(f"{name}: data files must be JSON Lines or JSON (.jsonl, .json, or either as .gz)")
     opener = gzip.open if name.lower().endswith(".gz") else open
     try:
@@ -55,7 +55,7 @@ def _load_file(name: str, path: Path, revision: tuple[int, int]) -> Rows:
             text = file.read()
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not UTF-8 text; save it as UTF-8") from error
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {name}: {describe(error)}") from error
     return Rows(_json_rows(text, name), name)
 

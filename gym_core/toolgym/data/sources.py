@@ -20,6 +20,7 @@ class Rows(Sequence[Task]):
     def __init__(self, tasks: Iterable[Task], name: str, has_splits: bool = False) -> None:
         self._tasks = list(tasks)
         self._name = name
+        self._checked: set[str] = set()
         self._read: dict[RowReader, Rows] = {}
         self.has_splits = has_splits
         if not self._tasks:
@@ -43,6 +44,12 @@ class Rows(Sequence[Task]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} rows of {self._name}>"
+
+    def require_in_all_or_none(self, name: str) -> None:
+        if name not in self._checked and any(name in task for task in self._tasks):
+            for task in self._tasks:
+                task[name]
+        self._checked.add(name)
 
     def read_with(self, reader: RowReader) -> "Rows":
         """Check and map every row, once for each reader."""

@@ -3,12 +3,15 @@
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from toolgym.background import resolve
 from toolgym.chat.calls import ToolCall
 from toolgym.chat.messages import ToolSchema, well_formed
 from toolgym.errors import InfrastructureError, InputError, describe
+
+if TYPE_CHECKING:
+    from toolgym.tools.signature import ToolSignature
 
 MAX_ERROR_CHARACTERS = 400
 
@@ -24,7 +27,7 @@ class Toolbox:
 
     def __init__(self, functions: Iterable[Callable[..., Any]], max_output: int) -> None:
         self._max_output = max_output
-        self._tools = {}
+        self._tools: dict[str, tuple[Callable[..., Any], ToolSignature]] = {}
         for function in functions:
             # pydantic takes longer to import than all the rest, so only a task with tools pays for it.
             from toolgym.tools.signature import signature_of

@@ -11,8 +11,8 @@ from toolgym_tasks.math.env import MathEnv
 class GSM8KEnv(MathEnv):
     """Grade-school word problems (Cobbe et al., 2021)."""
 
-    def __init__(self, data: Data = "openai/gsm8k:main", **kwargs: Any) -> None:
-        super().__init__(data, **kwargs)
+    def __init__(self, data: Data = "openai/gsm8k:main", *, worked_out: bool = True, **kwargs: Any) -> None:
+        super().__init__(data, worked_out=worked_out, **kwargs)
 
     @classmethod
     def read_row(cls, row: Task) -> Row:
@@ -30,5 +30,7 @@ class MATH500Env(MathEnv):
 class AIMEEnv(MathEnv):
     """The American Invitational Mathematics Examination of 2024."""
 
-    def __init__(self, data: Data = "HuggingFaceH4/aime_2024", **kwargs: Any) -> None:
-        super().__init__(data, **kwargs)
+    def __init__(
+        self, data: Data = "HuggingFaceH4/aime_2024", *, worked_out: bool = True, **kwargs: Any
+    ) -> None:
+        super().__init__(data, worked_out=worked_out, **kwargs)

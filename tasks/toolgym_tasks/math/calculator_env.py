@@ -10,29 +10,26 @@ from toolgym_tasks.math.calculator import calculator
 from toolgym_tasks.math.calculator_problems import make_calculator_problem
 from toolgym_tasks.math.env import MathEnv
 
-
-def _example(number: int, question: str, expression: str) -> list[Message]:
-    call = ToolCall("calculator", {"expression": expression}).to_openai(f"example{number:02d}")
-    result = calculator(expression)
-    return [
-        {"role": "user", "content": question},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": call["id"], "content": result},
-        {"role": "assistant", "content": rf"\boxed{{{result}}}"},
-    ]
-
-
-_EXAMPLES = [
-    *_example(1, "A farm has 24 rows with 37 trees in each. How many trees does it have?", "24 * 37"),
-]
+# With this wording and one example, a 135M model is right a few times in a hundred: enough to learn from.
+_INSTRUCTION = "Call the calculator with an expression."
+_EXAMPLE_QUESTION = "A baker has 5210 rolls and sells 1874. How many rolls are left?"
+_EXAMPLE_EXPRESSION = "5210 - 1874"
 
 
 class CalculatorEnv(MathEnv):
-    """Word problems with large numbers, and a calculator tool. The prompt holds a worked example."""
+    """Word problems with large numbers, and a calculator tool. The prompt holds one worked example."""
 
     def __init__(self, data: Data | None = None, **kwargs: Any) -> None:
-        defaults = {"tools": [calculator], "instruction": ""}
+        defaults: dict[str, Any] = {"tools": [calculator], "instruction": _INSTRUCTION, "worked_out": True}
         super().__init__(make_calculator_problem if data is None else data, **defaults | kwargs)
 
     def begin(self, task: Task) -> list[Message]:
-        return [*_EXAMPLES, {"role": "user", "content": super().begin(task)}]
+        call = ToolCall("calculator", {"expression": _EXAMPLE_EXPRESSION}).to_openai("example01")
+        result = calculator(_EXAMPLE_EXPRESSION)
+        return [
+            {"role": "user", "content": self._asked(_EXAMPLE_QUESTION)},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": result},
+            {"role": "assistant", "content": rf"The answer is \boxed{{{result}}}."},
+            {"role": "user", "content": super().begin(task)},
+        ]

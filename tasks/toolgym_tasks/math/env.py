@@ -10,12 +10,19 @@ from toolgym.data.sources import Row
 from toolgym.errors import require_count
 from toolgym_tasks.math.problems import LEVELS, make_problem
 from toolgym_tasks.math.verifier import extract_answer, verify_math
+from toolgym_tasks.math.verifier.form import is_worked_out, only_repeats_numbers
 
 INSTRUCTION = r"Put your final answer in \boxed{}."
 
 
-def verify_answer(response: str, task: Task) -> Verdict:
-    return verify_math(response, task["answer"])
+def verify_answer(response: str, task: Task, *, worked_out: bool) -> Verdict:
+    """A model soon learns to box the question's own arithmetic, if equality alone is paid."""
+    verdict = verify_math(response, task["answer"])
+    if not verdict.score or is_worked_out(answer := extract_answer(response) or "", task["answer"]):
+        return verdict
+    if worked_out or only_repeats_numbers(answer, task["question"]):
+        return Verdict(0.0, "the answer is not worked out")
+    return verdict
 
 
 def boxed_answer(task: Task) -> str:
@@ -29,6 +36,8 @@ class MathEnv(ChatEnv):
         level: 1 to 4, for generated problems. By default, all levels.
         retries: How many more tries a wrong answer gets. The feedback says only that it is wrong.
         instruction: Follows each question.
+        worked_out: Whether an answer must be as simple as the reference, so that `2^{10}` is not 1024. By
+            default, for generated problems. An answer that only repeats the question's numbers always must.
     """
 
     def __init__(
@@ -38,6 +47,7 @@ class MathEnv(ChatEnv):
         level: int | None = None,
         retries: int = 0,
         instruction: str = INSTRUCTION,
+        worked_out: bool | None = None,
         **kwargs: Any,
     ) -> None:
         if level is not None and data is not None:
@@ -46,7 +56,10 @@ class MathEnv(ChatEnv):
             raise InputError(f"level must be from {LEVELS[0]} to {LEVELS[-1]}, not {level}")
         self._retries = self._retries_left = require_count("retries", retries, minimum=0)
         self._instruction = instruction
-        defaults = {"verifier": verify_answer, "solution": boxed_answer, "max_turns": 10 + retries}
+        verifier = functools.partial(
+            verify_answer, worked_out=data is None if worked_out is None else worked_out
+        )
+        defaults: dict[str, Any] = {"verifier": verifier, "solution": boxed_answer, "max_turns": 10 + retries}
         super().__init__(
             functools.partial(make_problem, level=level) if data is None else data, **defaults | kwargs
         )
@@ -57,7 +70,7 @@ class MathEnv(ChatEnv):
 
     def begin(self, task: Task) -> str | list[Message]:
         self._retries_left = self._retries
-        return f"{task['question']}\n\n{self._instruction}" if self._instruction else str(task["question"])
+        return self._asked(task["question"])
 
     def respond(self, response: str) -> Turn:
         verdict = self.verify(response)
@@ -66,3 +79,6 @@ class MathEnv(ChatEnv):
         self._retries_left -= 1
         fault = "I found no final answer." if extract_answer(response) is None else "That is not right."
         return Turn(f"{fault} Try again. {self._instruction}".strip())
+
+    def _asked(self, question: str) -> str:
+        return f"{question} {self._instruction}" if self._instruction else question

@@ -31,9 +31,10 @@ def load_module(name: str) -> Any:
     base = adapter_base(name)
     with loading(name):
         if base is None:
-            module, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
+            module, report = loaded
             if missing := report["missing_keys"]:
                 raise InputError(f"the model {name} lacks {len(missing)} weights, such as {min(missing)}")
             return module

@@ -1,7 +1,7 @@
 # A small chat model learns to use a calculator, on two CPU cores, from the outcome alone.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 20
-tasks_per_step: 4
+steps: 14
+tasks_per_step: 6
 group_size: 8
 optimizer:
   learning_rate: 2e-5

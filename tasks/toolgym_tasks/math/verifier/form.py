@@ -11,6 +11,7 @@ _NUMERAL = re.compile(r"\d+(?:\.\d+)?")
 # Products are left out, since `5\sqrt{2}` may be written with or without a dot.
 _PART = re.compile(rf"{_NUMERAL.pattern}|\\(?!cdot)[A-Za-z]+|(?<=.)[-+!/]")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3})")
+_SHORT_FRACTION = re.compile(r"frac\s?(\d)")
 
 
 def is_worked_out(answer: str, reference: str) -> bool:
@@ -20,8 +21,12 @@ def is_worked_out(answer: str, reference: str) -> bool:
 
 def only_repeats_numbers(answer: str, question: str) -> bool:
     """Whether the numbers in `answer` all stand in the question. Padding with 0 or 1 does not hide that."""
-    given, asked = ({*_NUMERAL.findall(_THOUSANDS_COMMA.sub("", text))} for text in (answer, question))
+    given, asked = _numerals(answer), _numerals(question)
     return bool(given & asked) and given - {"0", "1"} <= asked
+
+
+def _numerals(text: str) -> set[str]:
+    return set(_NUMERAL.findall(_SHORT_FRACTION.sub(r"\1 ", _THOUSANDS_COMMA.sub("", text))))
 
 
 def _length(answer: Answer) -> int:

@@ -1,0 +1,82 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import call
+from toolgym_agent import load_episodes
+
+TESTS = Path(__file__).parents[1]
+
+
+def toolgym(*arguments, stdin="", status=0):
+    """Runs in the tests' folder, from which `support:id` must import."""
+    command = [Path(sys.executable).with_name("toolgym"), *map(str, arguments)]
+    environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
+    result = subprocess.run(
+        command, input=stdin, capture_output=True, encoding="utf-8", cwd=TESTS, env=environment
+    )
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def test_list_shows_built_in_and_own_tasks():
+    listed = {task["id"] for task in json.loads(toolgym("list", "support", "--json").stdout)}
+    assert {f"toolgym/{name}-v0" for name in ("Math", "Calculator", "GSM8K", "MATH500", "AIME")} <= listed
+    assert "test/Reverse-v0" in listed
+    assert "Grade-school" in toolgym("list").stdout
+
+
+def test_play_takes_replies_from_the_keyboard():
+    result = toolgym(
+        "play", "support:test/Reverse-v0", "--index", 1, stdin=f"\\\n{call('reverse', text='ab')}\nolléh\n"
+    )
+    assert result.stdout.split() == ["user", "Say", "héllo", "backwards.", "tool", "ba", "reward", "1"]
+
+
+def test_what_a_row_says_stays_text_in_the_terminal():
+    row = json.dumps([{"question": "[bold]a[/x] :smile: \x1b[2J\x07", "answer": "1"}])
+    assert (
+        r"[bold]a[/x] :smile: \x1b[2J\x07"
+        in toolgym("play", "toolgym/Math-v0", f"data={row}", stdin="1\n").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["play", "toolgym/Mat-v0"], "did you mean toolgym/Math-v0?"),
+        (["play", "toolgym/Math-v0", "level=9"], "level must be"),
+        (["play", "toolgym/Math-v0"], "the input ended"),
+        (["eval", "toolgym/Math-v0", "--model", "m", "data=missing.jsonl"], "no data file missing.jsonl"),
+        (["eval", "toolgym/Math-v0", "--model", "m", "--base-url", "nowhere"], "must look like"),
+        (["train", "--out", "unused", "stepz=1"], "no setting stepz"),
+        (["train", "--out", "unused", "quikstart"], "did you mean quickstart?"),
+        (["train", "--out", "."], "not an empty folder"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(arguments, cause):
+    stderr = toolgym(*arguments, status=2).stderr
+    (line,) = [line for line in stderr.splitlines() if not line.startswith("Type a reply")]
+    assert line.startswith("error: ")
+    assert cause in line
+
+
+def test_train_resume_and_eval(tiny_model, tmp_path):
+    run, saved = tmp_path / "run", tmp_path / "episodes.jsonl"
+    settings = [f"model={tiny_model('talker')}", "env.id=support:test/Digits-v0", "steps=1", "lora.rank=2"]
+    result = toolgym("train", "--out", run, *settings)
+    assert result.stdout.startswith("test reward ")
+    assert all(part in result.stderr for part in ("before training", "step 1/1", "after step 1", "assistant"))
+    assert json.loads(toolgym("train", "--out", run, "--resume", "steps=2", "--json").stdout)["steps"] == 2
+
+    command = ["eval", "support:test/Digits-v0", "--model", run, "--tasks", 3, "--samples", 4, "--out", saved]
+    scores = json.loads(toolgym(*command, "--json").stdout)
+    episodes = load_episodes(saved)
+    assert (scores["tasks"], len(episodes), list(scores["pass_at"])) == (3, 12, ["1", "2", "4"])
+    assert scores["interval"][0] <= scores["mean"] <= scores["interval"][1]
+    assert scores["mean"] == pytest.approx(sum(episode.reward for episode in episodes) / 12)
+    assert "exists already" in toolgym(*command, status=2).stderr

@@ -1,0 +1,182 @@
+"""The continuous-batching engine against the plain one, and against the learner."""
+
+import asyncio
+import math
+import random
+from collections import Counter
+
+import pytest
+
+from toolgym import InfrastructureError, InputError
+from toolgym_agent import SamplingParams
+from toolgym_trainer import AdamParams, Datum, LoraParams
+
+pytestmark = pytest.mark.anyio
+
+PROMPT = list(range(40, 90))
+
+
+def scored(prompt, sample):
+    positions = range(len(prompt), len(prompt) + len(sample.tokens))
+    return Datum([*prompt, *sample.tokens], positions, {"weights": [1.0] * len(positions)})
+
+
+async def sample(model, prompt=PROMPT, **params):
+    return await model.sample(prompt, SamplingParams(**{"max_tokens": 8, **params}))
+
+
+async def conversation(model, seed):
+    """Three turns from a prompt that overlaps with those of other seeds."""
+    rng = random.Random(seed)
+    tokens, logprobs = [*PROMPT[: rng.choice([1, 20, 50])], rng.randrange(3)], []
+    for turn in range(3):
+        settings = {
+            "max_tokens": rng.randint(1, 9),
+            "temperature": rng.choice([0, 0.3, 1]),
+            "seed": 3 * seed + turn,
+        }
+        result = await sample(model, tokens, **settings)
+        tokens, logprobs = tokens + result.tokens + [9] * rng.randrange(3), logprobs + result.logprobs
+    return tokens, logprobs
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cache_tokens"),
+    [
+        *((name, None) for name in ("llama", "qwen2", "qwen3", "gpt2", "mistral")),
+        ("llama", 120),
+        ("llama", 5),
+    ],
+)
+async def test_batched_sampling_agrees_with_the_plain_engine(open_backend, architecture, cache_tokens):
+    models = (
+        await open_backend(architecture, cache_tokens=cache_tokens).open(),
+        await open_backend(architecture, plain=True).open(),
+    )
+    tuned, plain = [
+        await asyncio.gather(*(conversation(model, seed) for seed in range(16))) for model in models
+    ]
+    for (tokens, logprobs), (plain_tokens, plain_logprobs) in zip(tuned, plain, strict=True):
+        assert tokens == plain_tokens
+        assert logprobs == pytest.approx(plain_logprobs, abs=1e-4)
+    if cache_tokens == 120:
+        assert len(models[0].engine._cache._edges) == 120
+
+
+@pytest.mark.parametrize("temperature", [0, 0.6, 1, 1.3])
+async def test_sampler_and_learner_mean_the_same_logprobs(open_backend, temperature):
+    model = await open_backend().open()
+    result = await sample(model, temperature=temperature, max_tokens=20)
+    (logprobs,) = await model.forward([scored(PROMPT, result)], temperature=temperature)
+    assert logprobs == pytest.approx(result.logprobs, abs=1e-4)
+
+
+async def test_tokens_are_drawn_as_often_as_their_logprobs_say(open_backend):
+    model = await open_backend().open()
+    results = await asyncio.gather(
+        *(sample(model, max_tokens=1, temperature=0.3, seed=n) for n in range(2000))
+    )
+    chances = {result.tokens[0]: math.exp(result.logprobs[0]) for result in results}
+    for token, count in Counter(result.tokens[0] for result in results).most_common(5):
+        assert count == pytest.approx(2000 * chances[token], abs=4 * math.sqrt(2000 * chances[token]))
+
+
+async def test_a_group_differs_within_and_repeats_on_a_rerun(open_backend):
+    model = await open_backend().open()
+    together = [result.tokens for result in await asyncio.gather(*(sample(model, seed=n) for n in range(8)))]
+    assert len(set(map(tuple, together))) == 8
+    assert together == [(await sample(model, seed=n)).tokens for n in range(8)]
+
+
+async def test_a_shared_prompt_is_read_once_and_a_later_turn_reads_only_what_is_new(open_backend):
+    model = await open_backend().open()
+    results = await asyncio.gather(*(sample(model, seed=n) for n in range(8)))
+    first_turn = model.engine.tokens_computed
+    assert first_turn <= len(PROMPT) + 8 * 8
+    await sample(model, [*PROMPT, *results[3].tokens, 1, 2, 3], max_tokens=1)
+    assert model.engine.tokens_computed - first_turn == 1 + 3
+
+
+async def test_a_short_request_does_not_wait_for_a_long_one(open_backend):
+    model = await open_backend().open()
+    long = asyncio.create_task(sample(model, max_tokens=900))
+    await sample(model, seed=1)
+    await sample(model, seed=2)
+    assert not long.done()
+    long.cancel()
+    await sample(model, seed=3)
+    await model.forward([])
+    assert (model.engine.busy, model.engine._cache.held) == (False, 0)
+
+
+@pytest.mark.parametrize("lora", [None, LoraParams(rank=4)], ids=["full", "lora"])
+async def test_no_cache_outlives_its_weights(open_backend, tmp_path, lora):
+    model = await open_backend().open(lora)
+    await model.save(tmp_path)
+    await model.forward_backward([scored(PROMPT, await sample(model))], "cross_entropy")
+    before = await sample(model)
+    await model.optim_step(AdamParams(learning_rate=0.05))
+    after = await sample(model)
+    assert after.logprobs == pytest.approx((await model.forward([scored(PROMPT, after)]))[0], abs=1e-4)
+    assert after.logprobs != pytest.approx(before.logprobs, abs=1e-2)
+    assert (set(before.versions), set(after.versions)) == ({0}, {1})
+    await model.load(tmp_path)
+    assert (await sample(model)).logprobs == pytest.approx(before.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+async def test_a_running_sample_goes_on_with_the_new_weights(open_backend, plain):
+    model = await open_backend(plain=plain).open()
+    await model.forward_backward([scored(PROMPT, await sample(model))], "cross_entropy")
+    running = asyncio.create_task(sample(model, max_tokens=400))
+    while not model.engine.running:  # noqa: ASYNC110  the engine has no event for this
+        await asyncio.sleep(0)
+    await model.optim_step(AdamParams(learning_rate=0.05))
+    result = await running
+    switch = result.versions.index(1)
+    (logprobs,) = await model.forward([scored(PROMPT, result)])
+    assert switch > 0
+    assert result.logprobs[switch:] == pytest.approx(logprobs[switch:], abs=1e-3)
+
+
+async def test_stops_are_part_of_the_sample(open_backend):
+    model = await open_backend().open()
+    free = await sample(model, max_tokens=60)
+    decode = model._pretrained.tokenizer.decode
+    place = next(
+        n
+        for n in range(3, 60)
+        if (pair := decode(free.tokens[n - 1 : n + 1])).isascii() and pair.isprintable()
+    )
+    by_string = await sample(model, max_tokens=60, stop_strings=(decode(free.tokens[place - 1 : place + 1]),))
+    by_token = await sample(model, max_tokens=3, stop_tokens=frozenset(free.tokens[2:3]))
+    assert free.cut_off
+    assert (by_string.tokens, by_string.cut_off) == (free.tokens[: place + 1], False)
+    assert (by_token.tokens, by_token.cut_off) == (free.tokens[:3], False)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"), [([], "0 tokens"), ([-1], "vocabulary"), ([1] * 1020, "exceed the context")]
+)
+async def test_a_bad_prompt_is_refused(open_backend, prompt, cause):
+    with pytest.raises(InputError, match=cause):
+        await sample(await open_backend().open(), prompt)
+
+
+async def test_a_failed_step_reaches_its_callers_and_the_engine_goes_on(open_backend):
+    model = await open_backend().open()
+    expected = await sample(model, [7, 8, 9])
+    hook = model._network.module.lm_head.register_forward_hook(lambda _, inputs, output: output * math.nan)
+    with pytest.raises(InfrastructureError, match="not finite"):
+        await sample(model)
+    hook.remove()
+    assert (await sample(model, [7, 8, 9])).tokens == expected.tokens
+
+
+async def test_closing_the_backend_ends_running_samples(open_backend):
+    backend = open_backend()
+    running = asyncio.create_task(sample(await backend.open(), max_tokens=900))
+    await asyncio.sleep(0)
+    await backend.close()
+    with pytest.raises(InfrastructureError, match="closed"):
+        await asyncio.wait_for(running, 30)

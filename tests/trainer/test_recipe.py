@@ -1,0 +1,102 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from toolgym import InputError
+from toolgym_trainer import load_recipe
+from toolgym_trainer.settings_text import dump_yaml, parse_overrides, parse_yaml
+
+RECIPE = (
+    "model: m\nenv:\n  id: a/B-v0\n  kwargs: {level: 1}\n  max_turns: 3\noptimizer:\n  learning_rate: 2e-5\n"
+)
+
+
+@pytest.fixture
+def recipe_file(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text(RECIPE + "eval: {tasks: 5, kwargs: {level: 2}}\n")
+    return path
+
+
+def test_overrides_merge_into_the_recipe(recipe_file):
+    recipe = load_recipe(
+        recipe_file, ["env.id=a/B-v0", "env.kwargs.retries=2", "lora.rank=4", "temperature=1"]
+    )
+    assert recipe.env.kwargs == {"level": 1, "retries": 2}
+    assert (recipe.env.max_turns, recipe.lora.rank, recipe.optimizer.learning_rate) == (3, 4, 2e-5)
+
+
+def test_another_task_drops_the_old_ones_settings_in_any_order(recipe_file):
+    recipe = load_recipe(recipe_file, ["env.kwargs.data=x.jsonl", "env.id=a/C-v0"])
+    assert (recipe.env.kwargs, recipe.env.max_turns) == ({"data": "x.jsonl"}, None)
+    assert (recipe.eval.kwargs, recipe.eval.tasks) == ({}, 5)
+    assert load_recipe().env.max_reply_tokens < load_recipe(None, ["env.id=a/C-v0"]).env.max_reply_tokens
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_gives_the_same_recipe(tmp_path, encoding):
+    (tmp_path / "clean.yaml").write_text(RECIPE)
+    (tmp_path / "saved.yaml").write_text(f"---\n# é\n\n{RECIPE}", encoding=encoding, newline="\r\n")
+    assert load_recipe(tmp_path / "saved.yaml") == load_recipe(tmp_path / "clean.yaml")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("step=3", r"no setting step; did you mean steps\?"),
+        ("learning_rate=1e-5", r"did you mean optimizer.learning_rate\?"),
+        ("top_p=0.8", "no setting top_p"),
+        ("steps=0", "steps should be greater than or equal to 1, not 0"),
+        ("steps=ten", "steps should be a valid integer, not 'ten'"),
+        ("steps=true", "steps should be a valid integer"),
+        ("group_size=1", "group_size should be greater than or equal to 2"),
+        ("temperature=.nan", "temperature should be a finite number"),
+        ("env=toolgym/Math-v0", "env should be a section"),
+        ("steps", "expected key=value"),
+        ("env.kwargs.tools=[", "the value of env.kwargs.tools, line 1 is not valid YAML"),
+    ],
+)
+def test_a_bad_setting_is_named(override, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe(None, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "must hold settings"),
+        ("model: m", "the setting env is missing"),
+        (RECIPE + "model: n", "line 8 is not valid YAML: found duplicate key"),
+        ("env:\n\tid: x", "line 2 is not valid YAML"),
+        ("model: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        (RECIPE + "format: 2", "has format 2"),
+        ("a: &a [x, x]\nb: [*a, *a]\n" + RECIPE, "no setting a"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_recipe(tmp_path / "bad.yaml")
+
+
+@pytest.mark.parametrize(
+    "text", ["Answer: yes # or no", "no", "2024-01-02", "a/b.jsonl", "*", "", "x=y", "-"]
+)
+def test_text_stays_as_typed(text):
+    assert parse_overrides([f"key={text}"]) == {"key": text}
+
+
+TEXT = st.text(
+    st.characters(max_codepoint=0xFFFF, categories=["L", "N", "P", "S"]) | st.sampled_from(" \n"), max_size=9
+)
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXT
+VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3), max_leaves=4)
+
+
+@given(VALUES)
+def test_any_json_value_can_be_typed_and_saved(value):
+    settings = parse_overrides([f"a.b={json.dumps(value, ensure_ascii=False)}"])
+    assert settings == {"a": {"b": value}}
+    assert parse_yaml(dump_yaml(settings), "saved") == settings

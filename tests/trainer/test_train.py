@@ -1,0 +1,188 @@
+import asyncio
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from support import share_of_digits
+from toolgym import ChatEnv, InputError, Turn, register
+from toolgym_agent import load_episodes
+from toolgym_trainer import Monitor, load_recipe, train
+from toolgym_trainer.local import backend
+from toolgym_trainer.task_plan import plan_tasks
+
+register("test/Tied-v0", data=[{"question": "a"}, {"question": "b"}], verifier=lambda *_: 0.1)
+
+
+class Talk(ChatEnv):
+    """Three turns, each paid for its digits."""
+
+    def __init__(self, **kwargs):
+        super().__init__([{"question": f"Q{n}"} for n in range(5)], max_turns=3, **kwargs)
+
+    def respond(self, response):
+        return Turn("More.", share_of_digits(response, self.task))
+
+
+register("test/Talk-v0", Talk)
+
+
+@pytest.fixture
+def recipe(tiny_model):
+    def make(*overrides, task="test/Digits-v0"):
+        settings = [f"model={tiny_model('talker')}", f"env.id={task}", "env.max_reply_tokens=24", "steps=2"]
+        return load_recipe(None, [*settings, "tasks_per_step=2", "optimizer.learning_rate=0.01", *overrides])
+
+    return make
+
+
+def metrics_of(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("lora", [[], ["lora.rank=16"]], ids=["full", "lora"])
+def test_a_tiny_model_learns(recipe, tmp_path, lora):
+    train(recipe("steps=100", "checkpoint.every=100", "tasks_per_step=4", *lora), tmp_path)
+    rewards = [line["reward"] for line in metrics_of(tmp_path)]
+    assert sum(rewards[:5]) / 5 < 0.15
+    assert sum(rewards[-5:]) / 5 > 0.4
+
+
+def test_the_run_folder_holds_the_whole_run(recipe, tmp_path):
+    settings = recipe("eval.every=1", "checkpoint.every=1", "temperature=0.8", task="test/Talk-v0")
+    summary = train(settings, tmp_path)
+    assert summary == json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["format"], summary["steps"], summary["backend"].endswith("tuned path")) == (1, 2, True)
+    assert load_recipe(tmp_path / "config.yaml") == settings
+    assert "torch: " in (tmp_path / "config.yaml").read_text()
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000002"]
+    for step, line in enumerate(metrics_of(tmp_path), 1):
+        episodes = load_episodes(tmp_path / "episodes" / f"step-{step:06d}.jsonl")
+        assert (line["step"], line["reward"]) == (
+            step,
+            pytest.approx(sum(each.reward for each in episodes) / 16),
+        )
+        assert line["turns"] > 1
+        assert line["grad_norm"] > 0
+        assert line["logprob_gap_max"] < 1e-3
+        assert {version for each in episodes for version in each.branches[0].versions} == {step - 1}
+    assert line["eval_reward"] == summary["eval_after"]
+
+
+def test_tied_groups_make_no_update_and_still_log_the_gap(recipe, tmp_path):
+    train(recipe("steps=1", "env.max_reply_tokens=400", task="test/Tied-v0"), tmp_path)
+    (line,) = metrics_of(tmp_path)
+    assert (line["groups_trained"], line["grad_norm"]) == (0, 0)
+    assert line["logprob_gap"] < 1e-4
+    assert json.loads((tmp_path / "checkpoints/step-000001/toolgym.json").read_text())["version"] == 0
+
+
+@pytest.mark.parametrize("stop_after", [1, 3])
+def test_an_interrupted_run_resumes_to_the_same_result(recipe, tmp_path, stop_after):
+    class Interrupt(Monitor):
+        def on_step(self, metrics):
+            if metrics["step"] == stop_after:
+                raise RuntimeError("stop")
+
+    # Four rows at two a step put the checkpoint on an epoch's boundary. A large eps keeps Adam from
+    # amplifying the rounding that differs with the order in which episodes reach the engine.
+    settings = recipe("steps=4", "checkpoint.every=2", "optimizer.eps=1e-3", task="test/Talk-v0")
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    expected = train(settings, whole)
+    with pytest.raises(RuntimeError, match="stop"):
+        train(settings, broken, monitor=Interrupt())
+    assert train(settings, broken, resume=True) == expected
+    assert [(line["step"], line["reward"]) for line in metrics_of(broken)] == [
+        (line["step"], line["reward"]) for line in metrics_of(whole)
+    ]
+    assert_close(
+        *(load_file(run / expected["checkpoint"] / "model.safetensors") for run in (whole, broken)),
+        atol=1e-4,
+        rtol=0,
+    )
+
+
+def test_a_run_is_never_overwritten_or_resumed_with_other_settings(recipe, tmp_path):
+    train(recipe(), tmp_path / "run")
+    (tmp_path / "notes.txt").write_text("mine")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for out, settings, resume, message in [
+        ("run", recipe(), False, "holds a run already"),
+        (".", recipe(), False, "not an empty folder"),
+        ("notes.txt", recipe(), False, "not an empty folder"),
+        ("notes.txt/run", recipe(), False, "cannot start a run"),
+        ("run", recipe("seed=1"), True, "seed differs"),
+        ("run", recipe("steps=1"), True, "has taken 2 steps"),
+        ("nowhere", recipe(), True, "no run to resume"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            train(settings, tmp_path / out, resume=resume)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("env.id=test/Digit-v0", "there is no task"),
+        ("env.kwargs.dta=1", "takes no argument dta"),
+        ("env.kwargs.data=[{question: a}, {text: b}]", r"data\[1\] has no field 'question'"),
+        ("env.kwargs.data=[{question: a}]", "one row cannot"),
+        (
+            f"env.kwargs.data=[{{question: a}}, {{question: {'x' * 2000}}}]",
+            "prompt of task 1 takes 2019 tokens.*1024",
+        ),
+        ("model=./no/such/model", "there is no model folder"),
+        ("backend.name=locl", r"did you mean local\?"),
+        ("backend.name=no_such_module:Backend", "cannot load the backend"),
+        ("backend.kwargs.devise=cpu", "devise"),
+        ("backend.kwargs.device=tpu", "there is no device tpu"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_bad_input_is_found_before_weights_load(recipe, tmp_path, monkeypatch, override, message):
+    monkeypatch.setattr(backend, "load_module", lambda name: pytest.fail("the weights were loaded"))
+    with pytest.raises(InputError, match=message):
+        train(recipe(override), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"), [("model.*", "cannot load the model"), ("tokenizer*", "tokenizer")]
+)
+def test_an_incomplete_model_folder_is_refused(recipe, tiny_model, tmp_path, lost, message):
+    shutil.copytree(tiny_model("qwen2"), tmp_path / "model", ignore=shutil.ignore_patterns(lost))
+    with pytest.raises(InputError, match=message):
+        train(recipe(f"model={tmp_path / 'model'}"), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_one_file_is_split_and_each_epoch_serves_every_other_row_once(recipe):
+    with plan_tasks(recipe("tasks_per_step=3")) as plan, plan_tasks(recipe("seed=1")) as other:
+        epochs = [
+            [index for step in steps for index in plan.tasks_at(step)]
+            for steps in (range(1, 7), range(7, 13))
+        ]
+        assert len(plan.eval_tasks) == 2
+        assert plan.eval_tasks != other.eval_tasks
+    assert epochs[0] != epochs[1]
+    assert all(sorted([*epoch, *plan.eval_tasks]) == list(range(20)) for epoch in epochs)
+
+
+def test_test_tasks_come_from_the_test_split_or_their_own_data(recipe):
+    with plan_tasks(recipe("eval.kwargs.data=[{question: held}]")) as plan:
+        assert (len(plan.train_rows), plan.eval_envs.reset()[0][0][0]["content"]) == (20, "held")
+    with plan_tasks(recipe(task="toolgym/Math-v0")) as plan:
+        assert len(plan.eval_tasks) == 64
+        assert (
+            plan.eval_envs.reset(options={"index": 0})[0][0]
+            != plan.train_envs.reset(options={"index": 0})[0][0]
+        )
+
+
+def test_train_takes_plain_settings_and_runs_inside_an_event_loop(recipe, tmp_path):
+    async def notebook_cell():
+        return train(recipe("steps=1").model_dump(), tmp_path)
+
+    assert asyncio.run(notebook_cell())["steps"] == 1
