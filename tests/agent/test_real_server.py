@@ -60,5 +60,5 @@ async def test_a_served_model_plays_several_turns(base_url):
 async def test_the_server_accepts_tools_and_a_history_of_calls(base_url):
     async with EndpointPolicy(base_url, SMOL, temperature=0) as policy:
         envs = gym.make_vec("toolgym/Calculator-v0", 2)
-        episodes = await rollout(envs, policy, budget=Budget(max_reply_tokens=2))
+        episodes = await rollout(envs, policy, budget=Budget(max_reply_tokens=1))
     assert [episode.stop for episode in episodes] == [StopReason.REPLY_LIMIT] * 2

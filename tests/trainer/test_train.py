@@ -44,7 +44,9 @@ def metrics_of(folder):
 
 @pytest.mark.parametrize("lora", [[], ["lora.rank=16"]], ids=["full", "lora"])
 def test_a_tiny_model_learns(recipe, tmp_path, lora):
-    train(recipe("steps=100", "checkpoint.every=100", "tasks_per_step=4", *lora), tmp_path)
+    # An adapter cannot enlarge the frozen output layer's logits, so a low temperature gives it the range.
+    settings = "steps=60", "tasks_per_step=4", "optimizer.learning_rate=0.003", "temperature=0.5"
+    train(recipe(*settings, *lora), tmp_path)
     rewards = [line["reward"] for line in metrics_of(tmp_path)]
     assert sum(rewards[:5]) / 5 < 0.15
     assert sum(rewards[-5:]) / 5 > 0.4

@@ -146,7 +146,7 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
 def _explain(fault: Mapping[str, Any]) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
-        known = list(_keys(Recipe))
+        known = list(setting_names(Recipe))
         elsewhere = [name for name in known if name.rpartition(".")[2] == fault["loc"][-1]]
         hint = f"did you mean {elsewhere[0]}?" if elsewhere else suggestion(key, known)
         return f"there is no setting {key}; {hint}"
@@ -160,8 +160,8 @@ def _explain(fault: Mapping[str, Any]) -> str:
     return f"{key} {expected}, not {fault['input']!r:.60}"
 
 
-def _keys(section: type[pydantic.BaseModel], prefix: str = "") -> Iterable[str]:
+def setting_names(section: type[pydantic.BaseModel], prefix: str = "") -> Iterable[str]:
     for name, field in section.model_fields.items():
         options = getattr(field.annotation, "__args__", (field.annotation,))
         inner = [option for option in options if isinstance(option, type) and issubclass(option, _Section)]
-        yield from _keys(inner[0], f"{prefix}{name}.") if inner else [prefix + name]
+        yield from setting_names(inner[0], f"{prefix}{name}.") if inner else [prefix + name]

@@ -1,0 +1,49 @@
+"""The manual's Python examples run, and its reference pages are whole."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from toolgym_trainer import Recipe
+from toolgym_trainer.recipe import setting_names
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_a_pages_examples_run(page, tiny_model, tmp_path):
+    script = "\n".join(examples(page)).replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model("talker"))
+    (tmp_path / "example.py").write_text(script, encoding="utf-8")
+    result = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_example_task_can_be_won():
+    command = [sys.executable, "-m", "toolgym_cli", "play", "reverse:me/Reverse-v0"]
+    assert "reward 1" in subprocess.check_output(
+        command, cwd=ROOT / "examples", input="desserts\n", text=True
+    )
+
+
+def test_every_setting_is_explained():
+    page = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    assert [name for name in setting_names(Recipe) if f"`{name}`" not in page] == []
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_ci_runs_the_readmes_test_command():
+    command = (ROOT / ".ci/run").read_text().splitlines()[-1]
+    assert command in (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
