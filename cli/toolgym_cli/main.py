@@ -1,5 +1,6 @@
 """The entry point, and what each kind of failure looks like from a shell."""
 
+import io
 import logging
 import os
 import sys
@@ -30,6 +31,10 @@ app.command("train")(train)
 def main() -> None:
     """Exit with 0 if all is well, 1 for a finding or a failed run, and 2 for wrong usage or input."""
     sys.path.append(str(Path.cwd()))  # for `module:id`; last, so that a user's file cannot hide a library
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # as stderr does, in a locale that lacks a character
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -42,6 +42,14 @@ def test_a_file_saved_on_windows_gives_the_same_recipe(tmp_path, encoding):
     assert load_recipe(tmp_path / "saved.yaml") == load_recipe(tmp_path / "clean.yaml")
 
 
+def test_quoted_numbers_and_empty_sections_are_read_as_meant(tmp_path):
+    (tmp_path / "typed.yaml").write_text(
+        'model: m\nsteps: "3"\neval:\nenv:\n  id: a\n  kwargs:\n    # level: 1\n'
+    )
+    recipe = load_recipe(tmp_path / "typed.yaml")
+    assert (recipe.steps, recipe.eval.tasks, recipe.env.kwargs) == (3, 64, {})
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

@@ -15,15 +15,28 @@ from toolgym_trainer.settings_text import parse_overrides, parse_yaml
 FORMAT = 1
 DEFAULT_RECIPE = "quickstart"
 
-Count = Annotated[int, Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+def _no_truth_value(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else value  # pydantic would read true as 1
+
+
+_NUMBER = pydantic.BeforeValidator(_no_truth_value)
+Count = Annotated[int, Field(ge=1), _NUMBER]
+Positive = Annotated[float, Field(gt=0), _NUMBER]
+NonNegative = Annotated[float, Field(ge=0), _NUMBER]
+Fraction = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 Name = Annotated[str, Field(min_length=1)]
 
 
 class _Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _empty_section_is_its_defaults(cls, value: object, info: pydantic.ValidationInfo) -> object:
+        """YAML reads a section whose lines are all commented out as null."""
+        default = cls.model_fields[str(info.field_name)].default
+        return {} if value is None and isinstance(default, dict | _Section) else value
 
 
 class EnvSettings(_Section):
@@ -73,9 +86,9 @@ class Recipe(_Section):
     model: Name
     env: EnvSettings
     steps: Count = 100
-    seed: Annotated[int, Field(ge=0)] = 0
+    seed: Annotated[int, Field(ge=0), _NUMBER] = 0
     tasks_per_step: Count = 8
-    group_size: Annotated[int, Field(ge=2)] = 8
+    group_size: Annotated[int, Field(ge=2), _NUMBER] = 8
     temperature: Positive = 1.0
     template_kwargs: dict[str, JsonValue] = {}
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -155,7 +168,7 @@ def _explain(fault: Mapping[str, Any]) -> str:
     expected = (
         "should be a section of settings"
         if fault["type"] == "model_type"
-        else fault["msg"].removeprefix("Input ")
+        else fault["msg"].removeprefix("Input ").partition(", unable")[0]
     )
     return f"{key} {expected}, not {fault['input']!r:.60}"
 
