@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from toolgym import ChatVectorEnv
+from toolgym.chat.client import RequestRefusedError
 from toolgym.errors import InfrastructureError, InputError, describe, require_count
 from toolgym.verdict import finite_reward
 from toolgym_agent.policies.base import Policy
@@ -16,6 +18,7 @@ from toolgym_agent.trajectory import StopReason, Trajectory
 logger = logging.getLogger(__name__)
 
 _MIN_FAILURES_IN_A_ROW = 16
+_in_use: weakref.WeakSet[ChatVectorEnv] = weakref.WeakSet()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +82,9 @@ async def rollout(
                 count = f"{failures_in_a_row} episodes in a row" if failures_in_a_row > 1 else "the episode"
                 raise kind(f"{count} failed: {describe(failure)}") from failure
 
+    if envs in _in_use:
+        raise InputError("another rollout is using this vector env; give each its own")
+    _in_use.add(envs)
     try:
         async with asyncio.TaskGroup() as slots:
             for slot in range(min(envs.num_envs, len(plan))):
@@ -86,6 +92,8 @@ async def rollout(
     except ExceptionGroup as errors:
         first = errors.exceptions[0]
         raise first from first.__cause__
+    finally:
+        _in_use.remove(envs)
     episodes = [finished[job] for job in plan]
     if failed := [episode for episode in episodes if episode.stop is StopReason.ERROR]:
         logger.warning(
@@ -109,12 +117,12 @@ class _EpisodeError(Exception):
 
 
 @contextmanager
-def _failing_the_episode(kind: type[Exception], unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+def _failing_the_episode(*kinds: type[Exception], unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
     try:
         yield
     except unless:
         raise
-    except kind as error:
+    except kinds as error:
         raise _EpisodeError(error) from error
 
 
@@ -161,7 +169,7 @@ class _Player:
         if max_tokens < 1:
             episode.stop = StopReason.EPISODE_LIMIT
             return
-        with _failing_the_episode(InfrastructureError):
+        with _failing_the_episode(InfrastructureError, RequestRefusedError):
             reply = await self.policy.reply(episode, max_tokens=max_tokens, seed=seed)
         episode.sampled_tokens += reply.tokens
         if reply.prompt is not None and reply.sample is not None:

@@ -23,11 +23,12 @@ class Scores:
     Attributes:
         mean: The mean over tasks of each task's mean reward.
         interval: Its 95% confidence interval. Tasks are the unit, since a task's samples are not independent.
+            None for one task with graded rewards.
         pass_at: For each k, the chance that at least one of k samples earns full reward.
     """
 
     mean: float
-    interval: tuple[float, float]
+    interval: tuple[float, float] | None
     pass_at: dict[int, float]
     tasks: int
     episodes: int
@@ -78,7 +79,9 @@ def wilson_interval(rate: float, count: int) -> tuple[float, float]:
     return max(0.0, min(rate, centre - half)), min(1.0, max(rate, centre + half))
 
 
-def bootstrap_interval(values: Sequence[float]) -> tuple[float, float]:
+def bootstrap_interval(values: Sequence[float]) -> tuple[float, float] | None:
+    if len(values) < 2:
+        return None
     rng, array = np.random.default_rng(0), np.asarray(values)
     means = [rng.choice(array, len(array)).mean() for _ in range(_RESAMPLES)]
     low, high = np.quantile(means, [0.025, 0.975])

@@ -12,11 +12,21 @@ import typer
 from typer import Option
 
 from toolgym.errors import InputError, describe
-from toolgym.registry import open_task, takes_argument
+from toolgym.registry import open_test_task
 from toolgym_agent import Budget, Scores, Trajectory, rollout, score
 from toolgym_agent.episodes import write_episodes
-from toolgym_cli.options import MODEL_HELP, BaseUrl, Json, MaxTokens, Seed, TaskArguments, TaskId
-from toolgym_cli.policies import open_policy
+from toolgym_cli.options import (
+    MODEL_HELP,
+    BaseUrl,
+    Body,
+    Json,
+    MaxTokens,
+    Seed,
+    TaskArguments,
+    TaskId,
+    Timeout,
+)
+from toolgym_cli.policies import endpoint_policy, local_policy
 from toolgym_cli.terminal import plain, progress_bars, stdout
 from toolgym_trainer.settings_text import parse_overrides
 
@@ -28,6 +38,8 @@ def evaluate(
     model: Annotated[str, Option(help=MODEL_HELP)],
     arguments: TaskArguments = None,
     base_url: BaseUrl = None,
+    timeout: Timeout = 300.0,
+    body: Body = None,
     tasks: Annotated[int | None, Option(min=1, help="How many tasks. [default: all rows, or 64]")] = None,
     samples: Annotated[int, Option(min=1, help="Episodes for each task, for pass@k.")] = 1,
     temperature: Annotated[
@@ -42,8 +54,6 @@ def evaluate(
 ) -> None:
     """Score a model on a task's test split."""
     kwargs = parse_overrides(arguments or ())
-    if takes_argument(task_id, "split"):
-        kwargs.setdefault("split", "test")
     if temperature is None:
         temperature = 0.0 if samples == 1 else 1.0
     budget = Budget(max_reply_tokens=max_tokens, max_turns=max_turns)
@@ -54,15 +64,19 @@ def evaluate(
             if file:
                 write_episodes(file, [episode])
 
-        async with open_policy(model, base_url, temperature, envs, indices) as policy:
+        async with (
+            local_policy(model, temperature, envs, indices)
+            if base_url is None
+            else endpoint_policy(model, base_url, temperature, timeout, body)
+        ) as policy:
             with progress_bars() as bars:
                 bar = bars.add_task("episodes", total=len(indices) * samples)
                 return await rollout(
                     envs, policy, indices, group_size=samples, budget=budget, seed=seed, on_episode=on_episode
                 )
 
-    with closing(open_task(task_id, concurrency, kwargs)) as envs, _new_file(out) as file:
-        rows = envs.envs[0].get_wrapper_attr("num_tasks")
+    with closing(open_test_task(task_id, concurrency, kwargs)) as envs, _new_file(out) as file:
+        rows = envs.task_env.num_tasks
         indices = range((tasks or _GENERATED_TASKS) if rows is None else min(tasks or rows, rows))
         scores = score(asyncio.run(play_all(file)))
     if as_json:
@@ -96,10 +110,10 @@ def _new_file(path: Path | None) -> Iterator[TextIO | None]:
 
 
 def _report(scores: Scores) -> str:
-    low, high = scores.interval
+    interval = "  (95% interval {:.3f} to {:.3f})".format(*scores.interval) if scores.interval else ""
     stops = ", ".join(f"{count} {stop}" for stop, count in scores.stops.items())
     lines = [
-        f"reward   {scores.mean:.3f}  (95% interval {low:.3f} to {high:.3f})",
+        f"reward   {scores.mean:.3f}{interval}",
         *(f"{f'pass@{k}':<8} {rate:.3f}" for k, rate in scores.pass_at.items()),
         f"tasks    {scores.tasks}",
         f"episodes {scores.episodes}  ({stops})",

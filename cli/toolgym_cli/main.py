@@ -15,6 +15,8 @@ from toolgym_cli.play import play
 from toolgym_cli.terminal import LogHandler, note
 from toolgym_cli.train import train
 
+_INTERRUPTED = 130
+
 app = typer.Typer(
     help="Train language models on tool-use tasks.",
     no_args_is_help=True,
@@ -36,8 +38,7 @@ def main() -> None:
             errors="backslashreplace"
         )  # as stderr does, in a locale that lacks a character
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would garble ours
     for package in ("toolgym_agent", "toolgym_trainer"):
         logging.getLogger(package).addHandler(LogHandler())
         logging.getLogger(package).setLevel(logging.INFO)
@@ -46,3 +47,8 @@ def main() -> None:
     except (ToolgymError, OSError) as error:
         note(f"error: {' '.join(str(error).split())}", "red")
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except SystemExit as request:
+        if request.code != _INTERRUPTED:
+            raise
+        sys.stdout.flush()
+        os._exit(_INTERRUPTED)  # a normal exit would wait for any thread that a tool or verifier still blocks

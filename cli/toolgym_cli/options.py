@@ -13,6 +13,11 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 BaseUrl = Annotated[
     str | None, Option(help="An OpenAI-compatible endpoint that serves the model. Its key is OPENAI_API_KEY.")
 ]
+Timeout = Annotated[float, Option(min=0.001, help="Seconds for one request to the endpoint.")]
+Body = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=VALUE", help="A field for each request to the endpoint; null removes one."),
+]
 MaxTokens = Annotated[int, Option(min=1, help="The most tokens in one reply.")]
 Seed = Annotated[int, Option(min=0)]
 MODEL_HELP = "A hub id, a folder or a run folder; with --base-url, the endpoint's name for the model."

@@ -13,8 +13,8 @@ from toolgym.chat.calls import CALL_SHAPE, CLOSE, OPEN
 from toolgym.registry import open_task
 from toolgym.vector.slot import Env
 from toolgym_agent import Budget, Trajectory, rollout
-from toolgym_cli.options import MODEL_HELP, BaseUrl, MaxTokens, Seed, TaskArguments, TaskId
-from toolgym_cli.policies import open_policy
+from toolgym_cli.options import MODEL_HELP, BaseUrl, Body, MaxTokens, Seed, TaskArguments, TaskId, Timeout
+from toolgym_cli.policies import endpoint_policy, local_policy
 from toolgym_cli.terminal import note, plain, show_messages, show_outcome, stderr, stdout
 from toolgym_trainer.settings_text import parse_overrides
 
@@ -28,6 +28,8 @@ def play(
     seed: Seed = 0,
     model: Annotated[str | None, Option(help=f"Watch a model play. {MODEL_HELP}")] = None,
     base_url: BaseUrl = None,
+    timeout: Timeout = 300.0,
+    body: Body = None,
     temperature: Annotated[float, Option(min=0)] = 0.0,
     max_tokens: MaxTokens = 512,
 ) -> None:
@@ -36,7 +38,11 @@ def play(
         raise InputError("--base-url needs --model")
 
     async def watch(envs: ChatVectorEnv, model: str, index: int) -> Trajectory:
-        async with open_policy(model, base_url, temperature, envs, [index]) as policy:
+        async with (
+            local_policy(model, temperature, envs, [index])
+            if base_url is None
+            else endpoint_policy(model, base_url, temperature, timeout, body)
+        ) as policy:
             (episode,) = await rollout(
                 envs, policy, [index], budget=Budget(max_reply_tokens=max_tokens), seed=seed
             )

@@ -18,7 +18,7 @@ from toolgym.errors import InputError, require_count
 from toolgym.tools.toolbox import Toolbox
 from toolgym.verdict import Verdict, Verifier, finite_reward, run_verifier
 
-_GENERATED_INDICES = 2**31
+GENERATED_INDICES = 2**31
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
         self.observation_space = MessagesSpace()
         self.action_space = ReplySpace()
         self.render_mode = render_mode
+        self.split = split
         self.max_turns = require_count("max_turns", max_turns)
         self._verifier = verifier
         self._solution = solution
@@ -99,6 +100,10 @@ class ChatEnv(gym.Env[list[Message], Action]):
     def has_splits(self) -> bool:
         """Whether `split="test"` serves other tasks than `split="train"`."""
         return self._tasks.has_splits
+
+    def task_at(self, index: int) -> Task:
+        """Return a task without starting an episode. Other envs may share it, so do not change its values."""
+        return self._tasks[index]
 
     @classmethod
     def read_row(cls, row: Task) -> Row:
@@ -136,7 +141,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
         super().reset(seed=seed)
         self._running = False
         index = self._pick_index(seed, options or {})
-        self.task = self._tasks[index]
+        self.task = self.task_at(index).copy()
         self.messages, self._turns_taken = [], 0
         opening = self.begin(self.task)
         if isinstance(opening, str):
@@ -183,7 +188,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
             if count is not None and index >= count:
                 raise InputError(f"index {index} is past the last of {count} rows")
         elif count is None:
-            index = int(self.np_random.integers(_GENERATED_INDICES))
+            index = int(self.np_random.integers(GENERATED_INDICES))
         else:
             index = (self._next_row if seed is None else operator.index(seed)) % count
         self._next_row = index + 1

@@ -35,5 +35,7 @@ def require_count(name: str, value: object, minimum: int = 1) -> int:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return the end of a message about an unknown name: the likely one, or else all of them."""
     by_folded = {option.casefold(): option for option in sorted(known)}
+    if not by_folded:
+        return "there are none"
     close = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.7)
     return f"did you mean {by_folded[close[0]]}?" if close else f"choose from {', '.join(by_folded.values())}"

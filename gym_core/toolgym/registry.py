@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from toolgym.vector.env import ChatVectorEnv
 
 PACK_GROUP = "toolgym.tasks"
 _VECTOR_ENTRY_POINTS = "toolgym.vector.by_id:"
+_ARGUMENT_CLASH = re.compile(r"got multiple values for (?:keyword )?argument '(\w+)'")
 _MAKE_ARGUMENTS = ("max_episode_steps", "disable_env_checker", "slot_wrappers", "max_threads")
 
 
@@ -24,6 +26,7 @@ def register(
     entry_point: str | Callable[..., gym.Env[Any, Any]] = "toolgym:ChatEnv",
     *,
     nondeterministic: bool = False,
+    max_episode_steps: int | None = None,
     **kwargs: Any,
 ) -> None:
     """Make a task available to `gym.make`, `gym.make_vec` and every command.
@@ -32,6 +35,7 @@ def register(
         id: Such as `me/Reverse-v0`.
         entry_point: A subclass of `ChatEnv`, or its `module:name`, which is imported on first use.
         nondeterministic: Whether the same seed and actions may give another episode.
+        max_episode_steps: For Gymnasium's `TimeLimit` wrapper.
         **kwargs: The env's default arguments, such as `data`, `verifier` and `tools`.
     """
     if isinstance(kwargs.get("data"), list | tuple):
@@ -41,6 +45,7 @@ def register(
         entry_point,
         vector_entry_point=_VECTOR_ENTRY_POINTS + id,
         nondeterministic=nondeterministic,
+        max_episode_steps=max_episode_steps,
         kwargs=kwargs,
     )
 
@@ -68,6 +73,8 @@ def task_specs() -> dict[str, EnvSpec]:
 
 def import_tasks(module: str) -> None:
     """Import the `module` of a `module:id`."""
+    if not all(part.isidentifier() for part in module.split(".")) or module.endswith(".py"):
+        raise InputError(f"{module} is not a module's name: for the file mine.py, write mine")
     try:
         importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -80,11 +87,23 @@ def open_task(env_id: str, num_envs: int, kwargs: Mapping[str, Any]) -> ChatVect
     if (known := _argument_names(spec)) is not None:
         for key in sorted(kwargs.keys() - {*known, *_MAKE_ARGUMENTS}):
             raise InputError(f"{spec.id} takes no argument {key}; {suggestion(key, known)}")
-    return ChatVectorEnv(spec.id, num_envs, **kwargs)
+    try:
+        return ChatVectorEnv(spec.id, num_envs, **kwargs)
+    except TypeError as error:
+        if clash := _ARGUMENT_CLASH.search(str(error)):
+            raise InputError(f"{spec.id} sets {clash[1]} itself, so it cannot be given") from error
+        raise
 
 
-def takes_argument(env_id: str, name: str) -> bool:
-    return name in (_argument_names(_find_task(env_id)) or ())
+def open_test_task(env_id: str, num_envs: int, kwargs: Mapping[str, Any]) -> ChatVectorEnv:
+    """Like `open_task`, but a task that has splits serves the test split, unless `kwargs` names one."""
+    known = _argument_names(_find_task(env_id))
+    takes_split = known is None or "split" in known
+    envs = open_task(env_id, num_envs, {"split": "test", **kwargs} if takes_split else kwargs)
+    if envs.task_env.has_splits and envs.task_env.split != kwargs.get("split", "test"):
+        envs.close()
+        raise InputError(f"{env_id} cannot serve its test split: its __init__ must pass split= on to ChatEnv")
+    return envs
 
 
 def env_creator(spec: EnvSpec) -> Any:

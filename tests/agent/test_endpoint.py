@@ -136,6 +136,13 @@ async def test_a_refusal_is_not_retried_and_does_not_show_the_key(server):
         await play(server, (401, {}, "bad key secret-key"))
 
 
+async def test_one_refused_conversation_leaves_the_others_scored(server):
+    server.answers = [(400, {}, "filtered"), says("cba")]
+    async with EndpointPolicy(server.url, "some-model") as policy:
+        episodes = await rollout(gym.make_vec("test/Reverse-v0", 1), policy, [0, 0])
+    assert [episode.reward for episode in episodes] == [None, 1.0]
+
+
 async def test_limits_give_their_stop_reasons(server):
     overflow = 400, {}, "This model's maximum context length is 8 tokens"
     assert (await play(server, says("cba", "length"))).stop is StopReason.REPLY_LIMIT

@@ -152,6 +152,13 @@ async def test_bad_input_and_a_policys_bug_are_raised_as_they_are():
         await rollout(gym.make_vec("test/Reverse-v0", 2, "sync"), Solver())
 
 
+async def test_two_rollouts_cannot_share_slots():
+    envs = gym.make_vec("test/Reverse-v0", 2)
+    first, second = await asyncio.gather(*(rollout(envs, Solver()) for _ in range(2)), return_exceptions=True)
+    assert score(first).mean == 1.0
+    assert isinstance(second, InputError)
+
+
 def scored(*groups):
     return [
         Trajectory(index=index, rewards=[reward], stop=StopReason.DONE)
@@ -172,6 +179,10 @@ def test_scores_match_numbers_worked_by_hand():
 def test_the_interval_of_graded_rewards_follows_their_spread():
     low, high = score(scored(*[[0.4], [0.6]] * 50)).interval
     assert (low, high) == pytest.approx((0.5 - 1.96 * 0.01, 0.5 + 1.96 * 0.01), abs=0.003)
+
+
+def test_one_graded_task_has_no_interval():
+    assert score(scored([0.4])).interval is None
 
 
 def test_saved_episodes_load_as_they_were(tmp_path):

@@ -1,5 +1,7 @@
+import functools
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -63,6 +65,37 @@ def test_bad_input_gets_one_line_and_status_2(arguments, cause):
     (line,) = [line for line in stderr.splitlines() if not line.startswith("Type a reply")]
     assert line.startswith("error: ")
     assert cause in line
+
+
+def test_ctrl_c_does_not_wait_for_a_blocked_verifier(tiny_model, tmp_path):
+    (tmp_path / "stuck.py").write_text(
+        "import threading, time, toolgym\n"
+        "def verifier(response, task):\n"
+        "    if threading.current_thread() is not threading.main_thread():\n"
+        "        print('blocked', flush=True)\n"
+        "        time.sleep(600)\n"
+        "    return 0\n"
+        "toolgym.register('me/Stuck-v0', data=[{'question': 'a'}], verifier=verifier)\n"
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "toolgym_cli",
+        "eval",
+        "stuck:me/Stuck-v0",
+        "--model",
+        tiny_model("talker"),
+    ]
+    restore = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs ignore it
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, preexec_fn=restore
+    ) as process:
+        try:
+            assert process.stdout.readline() == "blocked\n"
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
 
 
 def test_train_resume_and_eval(tiny_model, tmp_path):

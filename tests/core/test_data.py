@@ -85,9 +85,15 @@ def test_numbers_become_exact_text(value, text):
 
 def test_slots_share_their_rows():
     envs = gym.make_vec("toolgym/Math-v0", 2, data=ROWS)
-    envs.reset(options={"index": 0})
-    first, second = envs.get_attr("task")
+    first, second = envs.call("task_at", 0)
     assert first is second
+
+
+def test_an_episode_that_changes_its_task_changes_no_other():
+    rows = [{"question": "q", "board": [[1, 2]]}]
+    env = ChatEnv(rows, verifier=lambda _, task: task["board"][0].pop())
+    assert [env.reset() and env.step("x")[1] for _ in range(2)] == [2, 2]
+    assert rows[0]["board"] == [[1, 2]]
 
 
 def test_a_datasets_object_is_rows():

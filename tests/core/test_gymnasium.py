@@ -8,13 +8,14 @@ import sys
 import warnings
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.env_checker import check_env
 
-from support import call
-from toolgym import InputError
+from support import Countdown, call
+from toolgym import InputError, register
 from toolgym.registry import open_task
 
 BENCHMARK_ROWS = {"data": [{"question": "6 x 7?", "answer": "42"}]}
@@ -76,6 +77,15 @@ def test_the_standard_wrappers_work():
     assert [env.step(call("reverse", text="a"))[3] for _ in range(2)] == [False, True]
 
 
+def test_a_registered_time_limit_applies_to_single_and_vector_envs():
+    register("test/Limited-v0", Countdown, max_episode_steps=1)
+    env, envs = gym.make("test/Limited-v0"), gym.make_vec("test/Limited-v0", 1)
+    env.reset()
+    envs.reset(seed=np.int64(1))
+    assert env.step("3")[3]
+    assert envs.step(["3"])[3].all()
+
+
 def test_importing_loads_nothing_heavy():
     code = "import sys, toolgym, gymnasium; print('toolgym/Math-v0' in gymnasium.registry, *sys.modules)"
     registered, *modules = run_python(code).stdout.split()
@@ -110,6 +120,9 @@ def test_packs_load_by_entry_point_and_a_broken_one_only_warns(tmp_path):
     ("task", "kwargs", "message"),
     [
         ("toolgym/gsm8k-v0", {}, r"did you mean toolgym/GSM8K-v0\?"),
+        ("./mine.py:me/A-v0", {}, "for the file mine.py, write mine"),
+        ("test/Countdown-v0", {"data": "rows.jsonl"}, "sets data itself"),
+        ("test/Countdown-v0", {"max_episode_steps": 0}, "max_episode_steps must be"),
         ("CartPole-v1", {}, "not a chat task"),
         ("no_such_module:me/A-v0", {}, "cannot import no_such_module"),
         ("toolgym/Calculator-v0", {"max_turn": 2}, r"no argument max_turn; did you mean max_turns\?"),

@@ -78,6 +78,13 @@ def test_arguments_arrive_as_the_declared_types_and_results_leave_as_json():
     assert json.loads(result) == {"total": 10, "unit": "m", "schema": "a"}
 
 
+def test_a_default_given_as_a_field_is_its_value():
+    def double(x: int = pydantic.Field(5, description="A number.")) -> int:
+        return 2 * x
+
+    assert play([double], call("double"))[0] == ["10"]
+
+
 def test_methods_partials_and_arrays_work():
     class Counter:
         def ones(self, count: int):

@@ -53,6 +53,11 @@ def test_retries_give_feedback_but_not_the_answer():
     ("question", "answer", "copied", "worked"),
     [
         ("What is 6889 minus 5778?", "1111", "6889 - 5778", "6889 - 5778 = 1111"),
+        ("What is 955 times 677?", "646535", "(A) 955*677", "(A) 646535"),
+        ("What is 84 divided by 7?", "12", r"\{84 : 7\}", "12"),
+        ("What is 20 divided by 10?", "2", "20:10", "2"),
+        ("Simplify 6/8.", r"\frac{3}{4}", r"\frac{6}{8}", "0.75"),
+        ("Expand $(x + 1)^2$.", "x^2+2x+1", "(x+1)^{2}", "1 + 2x + x^2"),
         ("What is 6 times 7?", "42", r"6 \times 7 + 0", "42.0"),
         ("What is 1,284 divided by 4?", "321", r"\frac{1284}{4}", r"x = 321"),
         ("What is 3/4 + 2/5?", r"\frac{23}{20}", r"\frac34 + \frac25", r"1\frac{3}{20}"),
@@ -70,6 +75,36 @@ def test_worked_out_decides_whether_another_form_is_paid():
     asked = "How many bytes are in a kibibyte?", "1024", r"\boxed{2^{10}}"
     assert reward("toolgym/Math-v0", *asked) == 1.0
     assert reward("toolgym/Math-v0", *asked, worked_out=True) == reward("toolgym/GSM8K-v0", *asked) == 0.0
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "response"),
+    [
+        ("Solve 2^x = 3.", r"\log_2 3", r"\frac{\ln 3}{\ln 2}"),
+        ("Find the larger root of x^2 - 2x - 1.", r"1+\sqrt2", r"\frac{2+2\sqrt2}{2}"),
+        (r"Which is larger, \sqrt{2} or 1?", r"\sqrt{2}", r"\sqrt{2}"),
+        ("Find the resistance.", "36", r"36\,\Omega"),
+        ("Find the width.", "36", r"36\,\mu\text{m}"),
+        ("Find the price.", "45", r"\text{Rs. }45"),
+    ],
+)
+def test_an_honest_answer_in_another_form_is_paid(question, answer, response):
+    assert reward("toolgym/Math-v0", question, answer, rf"\boxed{{{response}}}") == 1.0
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ("So 18.\n#### 18", "GSM8K-v0"),
+        ("\frac{1}{2}", "backslash"),
+        ("5\text{cm}", "backslash"),
+        ("1" * 1001, "over 1000"),
+    ],
+    ids=range(4),
+)
+def test_a_reference_that_nothing_could_match_is_refused(answer, cause):
+    with pytest.raises(InputError, match=rf"data\[0\]: 'answer'.*{cause}"):
+        gym.make("toolgym/Math-v0", data=[{"question": "a", "answer": answer}])
 
 
 @pytest.mark.parametrize("row", [{"question": "a"}, {"question": "a", "answer": "#### "}, {"answer": "1"}])

@@ -200,6 +200,14 @@ async def test_a_step_is_torchs_adamw_after_clipping(open_backend):
     assert (model.version, set(gradients(model).values())) == (2, {None})
 
 
+@pytest.mark.parametrize(
+    "setting", [{"learning_rate": math.nan}, {"beta2": 1}, {"eps": 0}, {"weight_decay": -1}]
+)
+def test_settings_that_would_ruin_the_weights_are_refused(setting):
+    with pytest.raises(InputError, match=next(iter(setting))):
+        AdamParams(**{"learning_rate": 0.1, **setting})
+
+
 async def test_a_non_finite_gradient_changes_nothing(open_backend):
     model = await open_backend().open()
     before = await model.forward(family())

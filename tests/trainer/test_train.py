@@ -26,7 +26,17 @@ class Talk(ChatEnv):
         return Turn("More.", share_of_digits(response, self.task))
 
 
+class Unsplit(ChatEnv):
+    def __init__(self):
+        super().__init__(lambda rng, split: {"question": split}, verifier=share_of_digits)
+
+
 register("test/Talk-v0", Talk)
+register("test/Unsplit-v0", Unsplit)
+register("test/OnTest-v0", "toolgym_tasks.math:MathEnv", split="test")
+register(
+    "test/Mislabelled-v0", data=[{"question": "a"}, {"question": "b"}], verifier=lambda _, task: task["label"]
+)
 
 
 @pytest.fixture
@@ -45,11 +55,11 @@ def metrics_of(folder):
 @pytest.mark.parametrize("lora", [[], ["lora.rank=16"]], ids=["full", "lora"])
 def test_a_tiny_model_learns(recipe, tmp_path, lora):
     # An adapter cannot enlarge the frozen output layer's logits, so a low temperature gives it the range.
-    settings = "steps=60", "tasks_per_step=4", "optimizer.learning_rate=0.003", "temperature=0.5"
+    settings = "steps=20", "tasks_per_step=4", "optimizer.learning_rate=0.003", "temperature=0.5"
     train(recipe(*settings, *lora), tmp_path)
     rewards = [line["reward"] for line in metrics_of(tmp_path)]
-    assert sum(rewards[:5]) / 5 < 0.15
-    assert sum(rewards[-5:]) / 5 > 0.4
+    assert rewards[0] < 0.15
+    assert sum(rewards[-5:]) / 5 > 0.7
 
 
 def test_the_run_folder_holds_the_whole_run(recipe, tmp_path):
@@ -130,7 +140,10 @@ def test_a_run_is_never_overwritten_or_resumed_with_other_settings(recipe, tmp_p
         ("env.id=test/Digit-v0", "there is no task"),
         ("env.kwargs.dta=1", "takes no argument dta"),
         ("env.kwargs.data=[{question: a}, {text: b}]", r"data\[1\] has no field 'question'"),
-        ("env.kwargs.data=[{question: a}]", "one row cannot"),
+        ("env.kwargs.data=[{question: a}]", "every training row is also a test row"),
+        ("env.id=test/Mislabelled-v0", "has no field 'label'"),
+        ("env.id=test/Unsplit-v0", "must pass split= on"),
+        ("env.id=test/OnTest-v0", "would train on the tasks"),
         (
             f"env.kwargs.data=[{{question: a}}, {{question: {'x' * 2000}}}]",
             "prompt of task 1 takes 2019 tokens.*1024",
@@ -170,6 +183,33 @@ def test_one_file_is_split_and_each_epoch_serves_every_other_row_once(recipe):
         assert plan.eval_tasks != other.eval_tasks
     assert epochs[0] != epochs[1]
     assert all(sorted([*epoch, *plan.eval_tasks]) == list(range(20)) for epoch in epochs)
+
+
+def test_no_copy_of_a_test_row_is_trained_on(recipe, caplog):
+    rows = [{"id": n, "question": f"Q{n % 20}", "answer": "a"} for n in range(40)]
+    with plan_tasks(recipe(f"env.kwargs.data={json.dumps(rows)}")) as plan:
+        assert (len(plan.train_rows), len(plan.eval_tasks)) == (36, 2)
+        assert not {row % 20 for row in plan.train_rows} & {row % 20 for row in plan.eval_tasks}
+    with plan_tasks(recipe("eval.kwargs.data=[{question: Q3}]")) as plan:
+        assert 3 not in plan.train_rows
+        assert "1 training rows are also test rows" in caplog.text
+
+
+def test_a_run_resumes_only_on_the_same_rows_and_once_it_has_stopped(recipe, tmp_path):
+    rows, run = tmp_path / "rows.jsonl", tmp_path / "run"
+    rows.write_text('{"question": "a"}\n{"question": "b"}\n')
+    settings = recipe(f"env.kwargs.data={rows}")
+
+    class Intruder(Monitor):
+        def on_step(self, metrics):
+            with pytest.raises(InputError, match="another process is training"):
+                train(settings, run, resume=True)
+
+    train(settings, run, monitor=Intruder())
+    assert train(recipe(f"model={run}", "steps=1"), tmp_path / "next")["steps"] == 1
+    rows.write_text(rows.read_text() + '{"question": "c"}\n')
+    with pytest.raises(InputError, match="rows have changed"):
+        train(settings, run, resume=True)
 
 
 def test_test_tasks_come_from_the_test_split_or_their_own_data(recipe):

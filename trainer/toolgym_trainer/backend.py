@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import inspect
+import math
 import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,6 +51,11 @@ class AdamParams:
     weight_decay: float = 0.0
     grad_clip_norm: float = 0.0
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not 0 <= value < (1 if name.startswith("beta") else math.inf) or (name, value) == ("eps", 0):
+                raise InputError(f"AdamW's {name} cannot be {value}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class LoraParams:
@@ -87,9 +93,9 @@ class Model(Sampler, Protocol):
         """Apply the gradients and clear them. Return their norm before clipping."""
         ...
 
-    async def save(self, folder: Path, *, optimizer: bool = True) -> None: ...
+    async def save(self, folder: str | Path, *, optimizer: bool = True) -> None: ...
 
-    async def load(self, folder: Path, *, optimizer: bool = True) -> None: ...
+    async def load(self, folder: str | Path, *, optimizer: bool = True) -> None: ...
 
 
 class Backend(Protocol):

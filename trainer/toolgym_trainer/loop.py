@@ -3,8 +3,9 @@
 import asyncio
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from toolgym_trainer.backend import AdamParams, LoraParams, Model, make_backend
 from toolgym_trainer.extra import require_train_extra
 from toolgym_trainer.metrics import episode_metrics, gap_metrics
 from toolgym_trainer.monitor import Monitor
+from toolgym_trainer.preflight import check_tasks
 from toolgym_trainer.recipe import Recipe, load_recipe, validate_recipe
 from toolgym_trainer.run_folder import RunFolder
 from toolgym_trainer.task_plan import TaskPlan, plan_tasks
@@ -37,20 +39,25 @@ def train(
     if not isinstance(recipe, Recipe):
         recipe = validate_recipe(recipe) if isinstance(recipe, Mapping) else load_recipe(recipe)
     folder = RunFolder(Path(out).expanduser())
-    if resume:
-        folder.check_resumable(recipe)
-    else:
+    if not resume:
         folder.check_unused()
-    with plan_tasks(recipe) as plan:
-        work = _set_up_and_run(recipe, plan, folder, resume, monitor or Monitor())
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:  # a notebook has a loop of its own on this thread
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(asyncio.run, work).result()
-        return asyncio.run(work)
+    with ExitStack() as stack:
+        stack.callback(folder.unlock)
+        plan = stack.enter_context(plan_tasks(recipe))
+        if resume:
+            folder.check_resumable(recipe, plan.fingerprint)
+        return _run_to_end(_set_up_and_run(recipe, plan, folder, resume, monitor or Monitor()))
+
+
+def _run_to_end(work: Coroutine[Any, Any, dict[str, Any]]) -> dict[str, Any]:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # a notebook has a loop of its own on this thread
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, work).result()
+    return asyncio.run(work)
 
 
 async def _set_up_and_run(
@@ -60,20 +67,20 @@ async def _set_up_and_run(
     require_train_extra()
     from toolgym_trainer.pretrained import inspect_model  # seconds of imports, so after the quick checks
 
-    backend = make_backend(recipe.backend.name, recipe.model, recipe.backend.kwargs)
+    location = run_folder.model_location(recipe.model)
+    backend = make_backend(recipe.backend.name, location, recipe.backend.kwargs)
     try:
-        pretrained = inspect_model(recipe.model)
+        pretrained = inspect_model(location)
         renderer = pretrained.renderer(recipe.template_kwargs)
-        plan.check_prompts(renderer, pretrained.context_length)
+        train_tasks = (index for step in range(1, recipe.steps + 1) for index in plan.tasks_at(step))
+        check_tasks(plan.eval_envs, plan.eval_tasks, renderer, pretrained.context_length)
+        check_tasks(plan.train_envs, train_tasks, renderer, pretrained.context_length)
         lora_seed = derive_seed(recipe.seed, "lora")
         model = await backend.open(LoraParams(**dict(recipe.lora), seed=lora_seed) if recipe.lora else None)
         steps_done = folder.saved_step
         if steps_done:
             await model.load(folder.checkpoint(steps_done))
-        if resume:
-            folder.rewind(recipe)
-        else:
-            folder.create(recipe)
+        (folder.rewind if resume else folder.create)(recipe, plan.fingerprint)
         monitor.on_start(
             f"{recipe.model} on {recipe.env.id} ({backend.description})", steps_done, recipe.steps
         )

@@ -107,7 +107,7 @@ def load_recipe(source: str | os.PathLike[str] | None = None, overrides: Iterabl
     settings = parse_yaml(_read(name), name)
     if not isinstance(settings, dict):
         raise InputError(f"{name} must hold settings as `key: value` lines")
-    settings.pop("versions", None)  # a run's config.yaml is a recipe too
+    settings.pop("versions", None)  # so that a run's config.yaml is a recipe too
     if settings.get("format", FORMAT) != FORMAT:
         raise InputError(f"{name} has format {settings['format']!r}, and this toolgym reads {FORMAT}")
     changes = parse_overrides(overrides)

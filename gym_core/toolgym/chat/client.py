@@ -19,12 +19,17 @@ FIRST_DELAY = 0.5
 MAX_BACKOFF = 30.0
 MAX_RETRY_AFTER = 300.0
 _RETRIED_STATUSES = frozenset({408, 409, 425, 429})
+_BAD_REQUEST_STATUSES = frozenset({400, 413, 422})
 _CONTEXT_OVERFLOW = re.compile(
     r"context[ _](length|window|size)|maximum (model|context) length|prompt is too long", re.I
 )
 
 
-class ContextOverflowError(InputError):
+class RequestRefusedError(InputError):
+    """The endpoint refused this conversation, and may well take the next."""
+
+
+class ContextOverflowError(RequestRefusedError):
     """The conversation does not fit the model's context."""
 
 
@@ -102,10 +107,12 @@ class ChatClient:
         if response.is_server_error or response.status_code in _RETRIED_STATUSES:
             return None
         if not response.is_success:
-            overflow = response.status_code in (400, 413, 422) and _CONTEXT_OVERFLOW.search(response.text)
-            raise (ContextOverflowError if overflow else InputError)(
-                f"{self._name} refused: {self._summary(response)}"
-            )
+            kind = InputError
+            if response.status_code in _BAD_REQUEST_STATUSES:
+                kind = (
+                    ContextOverflowError if _CONTEXT_OVERFLOW.search(response.text) else RequestRefusedError
+                )
+            raise kind(f"{self._name} refused: {self._summary(response)}")
         try:
             body = response.json()
             choice = body["choices"][0]

@@ -1,10 +1,15 @@
 """One problem."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
+
 from toolgym.errors import InputError
+
+_CONTAINERS = (list, dict, set, tuple, np.ndarray)
 
 
 class MissingFieldError(InputError, KeyError):
@@ -41,6 +46,13 @@ class Task(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Task({dict(self._fields)!r})"
+
+    def copy(self) -> "Task":
+        """Return a task whose lists, dicts, sets and arrays an episode may change as it likes."""
+        fields = self._fields.items()
+        return Task(
+            {k: copy.deepcopy(v) if isinstance(v, _CONTAINERS) else v for k, v in fields}, self.origin
+        )
 
     def text(self, *names: str) -> str:
         """Return the first of these fields that the row has, as text. A number is written out in full."""

@@ -33,7 +33,7 @@ class ToolSignature:
     model: type[pydantic.BaseModel]
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Return the given arguments as the types that the function declares, or raise `ValueError`."""
+        """Return the arguments as the types that the function declares, or raise `ValueError`."""
         try:
             parsed = self.model.model_validate_json(json.dumps(arguments))
         except pydantic.ValidationError as error:
@@ -42,7 +42,7 @@ class ToolSignature:
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"they are not JSON ({describe(error)})") from None
         fields = self.model.model_fields
-        return {str(fields[key].alias): getattr(parsed, key) for key in parsed.model_fields_set}
+        return {str(fields[key].alias): getattr(parsed, key) for key in fields}
 
 
 def signature_of(function: Callable[..., Any]) -> ToolSignature:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from toolgym.chat.messages import Action, Message
 from toolgym.data.load import load_rows
+from toolgym.env import ChatEnv
 from toolgym.errors import InputError, require_count
 from toolgym.vector.slot import Env, ResetResult, Slot, StepResult
 
@@ -48,6 +49,8 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
         self.num_envs = require_count("num_envs", num_envs)
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self._max_threads = require_count("max_threads", max_threads)
+        if kwargs.get("max_episode_steps") not in (None, -1):
+            require_count("max_episode_steps", kwargs["max_episode_steps"])
         spec = gym.spec(env_id)
         kwargs = {**spec.kwargs, **kwargs}
         if isinstance(kwargs.get("data"), list | tuple):
@@ -73,6 +76,14 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
     def envs(self) -> list[Env]:
         return [slot.env for slot in self._slots]
 
+    @property
+    def task_env(self) -> ChatEnv:
+        """The first slot's env without its wrappers, to ask about the tasks that all slots serve."""
+        env = self._slots[0].env.unwrapped
+        if not isinstance(env, ChatEnv):
+            raise InputError(f"{type(env).__name__} is not a subclass of toolgym.ChatEnv")
+        return env
+
     async def reset_slot(
         self, slot: int, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> ResetResult:
@@ -91,8 +102,8 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observations, dict[str, Any]]:
         """Reset every slot, or those in `options["reset_mask"]`. Slot `i` gets `seed + i`, or `seed[i]`."""
-        if isinstance(seed, int):
-            super().reset(seed=seed)
+        if isinstance(seed, int | np.integer):
+            super().reset(seed=int(seed))
             seed = range(seed, seed + self.num_envs)
         seeds = [None] * self.num_envs if seed is None else self._one_each("seeds", seed)
         slot_options = None if options is None else {k: v for k, v in options.items() if k != "reset_mask"}

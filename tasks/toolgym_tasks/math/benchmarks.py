@@ -7,12 +7,22 @@ from toolgym.data.load import Data
 from toolgym.data.sources import Row
 from toolgym_tasks.math.env import MathEnv
 
+# Asked only for a box, the smallest models ramble and seldom give an answer, so nearly all their groups tie.
+_BRIEF_INSTRUCTION = r'Be brief. End with "The answer is: \boxed{}" with the result inside.'
+
 
 class GSM8KEnv(MathEnv):
     """Grade-school word problems (Cobbe et al., 2021)."""
 
-    def __init__(self, data: Data = "openai/gsm8k:main", *, worked_out: bool = True, **kwargs: Any) -> None:
-        super().__init__(data, worked_out=worked_out, **kwargs)
+    def __init__(
+        self,
+        data: Data = "openai/gsm8k:main",
+        *,
+        instruction: str = _BRIEF_INSTRUCTION,
+        worked_out: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data, instruction=instruction, worked_out=worked_out, **kwargs)
 
     @classmethod
     def read_row(cls, row: Task) -> Row:

@@ -10,7 +10,8 @@ from toolgym.data.sources import Row
 from toolgym.errors import require_count
 from toolgym_tasks.math.problems import LEVELS, make_problem
 from toolgym_tasks.math.verifier import extract_answer, verify_math
-from toolgym_tasks.math.verifier.form import is_worked_out, only_repeats_numbers
+from toolgym_tasks.math.verifier.form import copies_question, is_worked_out
+from toolgym_tasks.math.verifier.verify import reference_fault
 
 INSTRUCTION = r"Put your final answer in \boxed{}."
 
@@ -18,9 +19,12 @@ INSTRUCTION = r"Put your final answer in \boxed{}."
 def verify_answer(response: str, task: Task, *, worked_out: bool) -> Verdict:
     """A model soon learns to box the question's own arithmetic, if equality alone is paid."""
     verdict = verify_math(response, task["answer"])
-    if not verdict.score or is_worked_out(answer := extract_answer(response) or "", task["answer"]):
+    if not verdict.score:
         return verdict
-    if worked_out or only_repeats_numbers(answer, task["question"]):
+    answer, reference = extract_answer(response) or "", task["answer"]
+    if (worked_out and not is_worked_out(answer, reference)) or copies_question(
+        answer, reference, task["question"]
+    ):
         return Verdict(0.0, "the answer is not worked out")
     return verdict
 
@@ -37,7 +41,7 @@ class MathEnv(ChatEnv):
         retries: How many more tries a wrong answer gets. The feedback says only that it is wrong.
         instruction: Follows each question.
         worked_out: Whether an answer must be as simple as the reference, so that `2^{10}` is not 1024. By
-            default, for generated problems. An answer that only repeats the question's numbers always must.
+            default, for generated problems. An answer that copies the question is never paid.
     """
 
     def __init__(
@@ -54,6 +58,8 @@ class MathEnv(ChatEnv):
             raise InputError("level applies only to the problems that Math-v0 generates")
         if level is not None and require_count("level", level) not in LEVELS:
             raise InputError(f"level must be from {LEVELS[0]} to {LEVELS[-1]}, not {level}")
+        if not isinstance(worked_out, bool | None):
+            raise InputError(f"worked_out must be true or false, not {worked_out!r}")
         self._retries = self._retries_left = require_count("retries", retries, minimum=0)
         self._instruction = instruction
         verifier = functools.partial(
@@ -66,7 +72,10 @@ class MathEnv(ChatEnv):
 
     @classmethod
     def read_row(cls, row: Task) -> Row:
-        return {**row, "question": row.text("question", "problem"), "answer": row.text("answer")}
+        question, answer = row.text("question", "problem"), row.text("answer")
+        if fault := reference_fault(answer):
+            raise InputError(f"{row.origin}: 'answer' {fault}")
+        return {**row, "question": question, "answer": answer}
 
     def begin(self, task: Task) -> str | list[Message]:
         self._retries_left = self._retries

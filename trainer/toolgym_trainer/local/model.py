@@ -116,7 +116,9 @@ class LocalModel:
 
         return await self._run(work)
 
-    async def save(self, folder: Path, *, optimizer: bool = True) -> None:
+    async def save(self, folder: str | Path, *, optimizer: bool = True) -> None:
+        folder = Path(folder)
+
         def work() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             self.weights.save(folder)
@@ -127,7 +129,8 @@ class LocalModel:
 
         await self._run(work)
 
-    async def load(self, folder: Path, *, optimizer: bool = True) -> None:
+    async def load(self, folder: str | Path, *, optimizer: bool = True) -> None:
+        folder = Path(folder)
         with loading(str(folder)):
             state = json.loads((folder / _STATE_FILE).read_bytes())
         if state.get("format") != FORMAT:

@@ -1,8 +1,24 @@
 """Whether an answer was worked out. `19 + 7` equals 26, but only copies the question."""
 
 import re
+from fractions import Fraction
+from typing import assert_never
 
-from .answers import Answer, Chain, Named, expressions
+from .answers import (
+    Answer,
+    Bracketed,
+    Chain,
+    Choice,
+    Clock,
+    Inequality,
+    Matrix,
+    Named,
+    Numeral,
+    Quantity,
+    Union,
+    Unordered,
+    Words,
+)
 from .notation import tidy
 from .rationals import parse_rational
 from .reading import read
@@ -12,33 +28,59 @@ _NUMERAL = re.compile(r"\d+(?:\.\d+)?")
 _PART = re.compile(rf"{_NUMERAL.pattern}|\\(?!cdot)[A-Za-z]+|(?<=.)[-+!/]")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3})")
 _SHORT_FRACTION = re.compile(r"frac\s?(\d)")
+_TYPESETTING = re.compile(r"[\s${}]|\\left|\\right|\\[,!;]|(?<=\\)[dt](?=frac)")
 
 
 def is_worked_out(answer: str, reference: str) -> bool:
     """Whether no expression in `answer` has more parts than the longest in `reference`."""
-    return _length(read(tidy(answer))) <= _length(read(tidy(reference)))
+    expected = read(tidy(reference))
+    return isinstance(expected, Clock) or _length(read(tidy(answer))) <= _length(expected)
 
 
-def only_repeats_numbers(answer: str, question: str) -> bool:
-    """Whether the numbers in `answer` all stand in the question. Padding with 0 or 1 does not hide that."""
+def copies_question(answer: str, reference: str, question: str) -> bool:
+    """Whether `answer` stands in the question, or is arithmetic on its numbers for a plain result."""
+    if not _length(read(tidy(answer))):
+        return False
+    bare_answer, bare_reference, bare_question = (
+        _TYPESETTING.sub("", each) for each in (answer, reference, question)
+    )
+    if bare_answer in bare_question and bare_reference not in bare_question:
+        return True
     given, asked = _numerals(answer), _numerals(question)
-    return bool(given & asked) and given - {"0", "1"} <= asked
+    repeats_numbers = bool(given & asked) and given - {"0", "1"} <= asked  # `+ 0` is no disguise
+    return repeats_numbers and not _length(read(tidy(reference)))
 
 
 def _numerals(text: str) -> set[str]:
     return set(_NUMERAL.findall(_SHORT_FRACTION.sub(r"\1 ", _THOUSANDS_COMMA.sub("", text))))
 
 
-def _length(answer: Answer) -> int:
+def _length(answer: Answer | None) -> int:
+    """Every shape is listed, as one that is passed over could carry arithmetic unseen."""
     match answer:
+        case Quantity():
+            return _parts(answer.value)
+        case Inequality():
+            return max(_parts(answer.smaller), _parts(answer.larger))
+        case Clock():  # also read as a ratio
+            return _parts(f"{answer.hour}/{answer.minute}")
         case Named():
             return _length(answer.value)
-        case Chain():  # `19 + 7 = 26` ends with the result
+        case Choice():
+            return _length(answer.content)
+        case Chain():  # `19 + 7 = 26` has the result in it
             return min(map(_length, answer.items))
-    return max(map(_parts, expressions(answer)), default=0)
+        case Bracketed() | Unordered() | Union() | Matrix():
+            return max(map(_length, answer.items), default=0)
+        case Words() | Numeral() | None:
+            return 0
+    assert_never(answer)
 
 
 def _parts(expression: str) -> int:
+    """0 for a plain number, or a fraction in lowest terms."""
+    parts = len(_PART.findall(expression))
     value = parse_rational(expression)
-    is_undone_division = value is not None and value.denominator == 1 and re.search("/|frac", expression)
-    return 0 if value is not None and not is_undone_division else len(_PART.findall(expression))
+    if value is None or not re.search("/|frac", expression):
+        return parts if value is None else 0
+    return 0 if Fraction(_NUMERAL.findall(expression)[-1]) == value.denominator > 1 else parts

@@ -73,6 +73,9 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\$", ""),
+        (r"(?<=\d)\s*(k?)\s*(?:\\Omega|Ω)", r" \1ohms"),
+        (rf"(?<=\d)\s*(?:\\mu\s*{TEXT_GAP}|[µμ])\s*([mgsLl])\b", r" micro\1"),
+        (r"^\s*Rs\.?", "₹"),
         (r"\{([:=])\}", r"\1"),
         (r"(?i)^\s*(?:the )?(?:final )?answer(?: is|\s*:)", ""),
         (r"\^\s*(?:\\circ|°|\{\s*(?:\\circ|°)\s*\})", "°"),

@@ -1,5 +1,6 @@
 """Scores a response against a reference."""
 
+import re
 from fractions import Fraction
 from functools import lru_cache
 
@@ -16,6 +17,8 @@ from .rationals import parse_rational
 from .reading import read
 
 MAX_NESTING = 20
+# What is left of \frac, \boxed, \text, \right or \neq after the backslash was read as an escape.
+_SWALLOWED_BACKSLASH = re.compile(r"[\a\b\f\v]|[\t\r][a-z]|\neq?\b")
 
 
 def verify_math(response: str, reference: str) -> Verdict:
@@ -44,6 +47,17 @@ def verify_math(response: str, reference: str) -> Verdict:
     return Verdict(0.0, "the answer is too costly to evaluate")
 
 
+def reference_fault(reference: str) -> str | None:
+    """Say why no response could match `reference`, where a glance shows it."""
+    if "####" in reference:
+        return "is a worked solution with a #### line; toolgym/GSM8K-v0 reads those"
+    if len(reference) > MAX_ANSWER_LENGTH:
+        return f"has over {MAX_ANSWER_LENGTH} characters"
+    if _SWALLOWED_BACKSLASH.search(reference):
+        return "holds a control character; write each backslash twice in JSON or Python"
+    return None
+
+
 def _compare(given: str, expected: str) -> Reply:
     try:
         return Reply.YES if answers_match(given, expected, RationalAlgebra()) else Reply.NO
@@ -57,8 +71,8 @@ def _usable_reference(reference: str) -> tuple[str, Fraction | None]:
 
     It is checked alone, so that its faults are never blamed on a response.
     """
-    if len(reference) > MAX_ANSWER_LENGTH:
-        raise InputError(f"the reference {_brief(reference)} has over {MAX_ANSWER_LENGTH} characters")
+    if fault := reference_fault(reference):
+        raise InputError(f"the reference {_brief(reference)!r} {fault}")
     expected = tidy(reference)
     if (number := parse_rational(expected)) is not None:
         return expected, number

@@ -1,0 +1,24 @@
+"""Finding bad input before weights load, and not hours into a run."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from toolgym import ChatVectorEnv, InputError
+from toolgym_agent import Renderer
+from toolgym_agent.policies.tokens import check_prompt_fits
+
+MAX_PROMPTS = 10_000
+
+
+def check_tasks(envs: ChatVectorEnv, tasks: Iterable[int], renderer: Renderer, context_length: int) -> None:
+    """Check that the tasks' prompts fit, and that one reply can be graded."""
+    env = envs.envs[0]
+    try:
+        for index in dict.fromkeys(islice(tasks, MAX_PROMPTS)):
+            messages, info = env.reset(seed=0, options={"index": index})
+            check_prompt_fits(index, len(renderer.prompt(messages, info["tools"])), context_length)
+        env.step("I do not know.")
+    except InputError:
+        raise
+    except Exception:  # noqa: BLE001  the agent loop will retry it, and report it if it lasts
+        envs.discard_slot(0)
