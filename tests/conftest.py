@@ -6,6 +6,8 @@ import pytest
 from hypothesis import settings
 
 from support import save_tiny_model
+from toolgym import InfrastructureError
+from toolgym_sandboxes import SandboxPool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -29,3 +31,36 @@ def anyio_backend():
 def tiny_model(tmp_path_factory):
     """A function from an architecture's name to the folder of a tiny random model."""
     return functools.partial(save_tiny_model, tmp_path_factory.mktemp("models"))
+
+
+@functools.cache
+def _sandbox_fault(backend):
+    if backend == "docker" and not os.environ.get("TOOLGYM_SANDBOX_IMAGE"):
+        return "TOOLGYM_SANDBOX_IMAGE does not name a local image with Python"
+    try:
+        SandboxPool(backend).close()
+    except InfrastructureError as error:
+        return str(error)
+    return None
+
+
+def require_sandbox(backend):
+    if fault := _sandbox_fault(backend):
+        (pytest.fail if os.environ.get("TOOLGYM_REQUIRE_SANDBOXES") else pytest.skip)(fault)
+    return backend
+
+
+@pytest.fixture(scope="session", params=["local", "docker"])
+def backend(request):
+    """Each confined back end."""
+    return require_sandbox(request.param)
+
+
+@pytest.fixture(scope="session")
+def local():
+    return require_sandbox("local")
+
+
+@pytest.fixture(scope="session")
+def docker():
+    return require_sandbox("docker")

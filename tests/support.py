@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import time
 from pathlib import Path
 
 import toolgym
@@ -111,3 +112,23 @@ def save_tiny_model(folder, architecture):
     model.save_pretrained(path)
     tokenizer.save_pretrained(path)
     return str(path)
+
+
+def containers_of(process):
+    from toolgym_sandboxes.engine import LABEL, engine
+
+    return [each["Id"] for each in engine().containers(all=True, filters={"label": f"{LABEL}={process}"})]
+
+
+def processes_with(word):
+    """The processes of this machine, in sandboxes or not, with `word` in their command line."""
+    import psutil
+
+    return [each for each in psutil.process_iter(["cmdline"]) if word in " ".join(each.info["cmdline"] or ())]
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return result

@@ -1,0 +1,129 @@
+"""The one interface, whatever the back end."""
+
+import base64
+import errno
+import itertools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from toolgym import InfrastructureError, InputError
+from toolgym_sandboxes.worker import Worker
+
+DEFAULT_TIMEOUT = 10.0
+
+
+class SandboxExhaustedError(Exception):
+    """The code in the sandbox brought it down. That is a failed attempt, not an infrastructure failure."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a command ended.
+
+    Attributes:
+        exit_code: As a shell gives it: 128 plus the number of a signal that killed it.
+        limit: The limit at which it was killed, if any.
+        ended: Whether the process is gone. In a session, that means its state is too.
+    """
+
+    exit_code: int
+    stdout: str
+    stderr: str
+    limit: Literal["time", "output"] | None
+    ended: bool
+
+
+class Sandbox:
+    """One episode's place to run things. Files and background processes last until `close`.
+
+    If the sandbox dies by itself, a call raises `InfrastructureError`.
+    """
+
+    def __init__(self, worker: Worker, release: Callable[[Worker], None]) -> None:
+        self._worker: Worker | None = worker
+        self._release = release
+        self._exhausted = False
+        self._session_ids = itertools.count()
+        self._lock = threading.Lock()
+
+    def run(
+        self, command: str | Sequence[str], *, stdin: str = "", timeout: float = DEFAULT_TIMEOUT
+    ) -> Result:
+        """Run a program with its arguments, or a string with `sh`."""
+        arguments = ["sh", "-c", command] if isinstance(command, str) else list(command)
+        if not arguments:
+            raise InputError("the command is empty")
+        return self._job("run", stdin, timeout, command=arguments)
+
+    def run_python(self, code: str, *, stdin: str = "", timeout: float = DEFAULT_TIMEOUT) -> Result:
+        """Run a script in a fork of a warm interpreter. `stdin` enters the sandbox only after the fork."""
+        return self._job("run_python", stdin, timeout, code=code)
+
+    def session(self, kind: Literal["python", "shell"]) -> "Session":
+        """Return a process that keeps its state between runs."""
+        if kind not in ("python", "shell"):
+            raise InputError(f"a session is 'python' or 'shell', not {kind!r}")
+        return Session(self, kind, next(self._session_ids))
+
+    def put(self, path: str, content: bytes | str) -> None:
+        """Write a file, and its folders. A relative path starts at the working folder. Raises `OSError`."""
+        self._file("put", path, content.encode() if isinstance(content, str) else content)
+
+    def get(self, path: str) -> bytes:
+        """Read a regular file. Raises `OSError`."""
+        return base64.b64decode(self._file("get", path, b"")["data"])
+
+    def close(self) -> None:
+        """Kill its processes and delete its files. From another thread, this also ends a running call."""
+        worker, self._worker = self._worker, None
+        if worker and self._lock.acquire(blocking=False):
+            self._lock.release()
+            self._release(worker)
+        elif worker:
+            worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _job(self, verb: str, text: str, timeout: float, **request: Any) -> Result:
+        if not 0 < timeout < math.inf:
+            raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        return Result(**self._ask(verb, text.encode(errors="replace"), timeout=timeout, **request))
+
+    def _file(self, verb: str, path: str, data: bytes) -> dict[str, Any]:
+        if "\0" in path or path.encode(errors="replace").decode() != path:
+            raise OSError(errno.EINVAL, "Not a valid path", path)
+        reply = self._ask(verb, data, path=path)
+        if "errno" in reply:
+            raise OSError(reply["errno"], reply["strerror"], path)
+        return reply
+
+    def _ask(self, verb: str, data: bytes, **request: Any) -> dict[str, Any]:
+        with self._lock:
+            worker = self._worker
+            if not self._exhausted:
+                if worker is None or not worker.alive:
+                    raise InfrastructureError("the sandbox is closed")
+                if "exhausted" not in (reply := worker.ask(verb, data, **request)):
+                    return reply
+                self._exhausted = True
+                worker.close()
+            raise SandboxExhaustedError("the code brought its sandbox down")
+
+
+@dataclass(frozen=True)
+class Session:
+    """A Python interpreter or a shell. If it exits or meets a limit, the next run starts a new one."""
+
+    _sandbox: Sandbox
+    _kind: str
+    _id: int
+
+    def run(self, code: str, *, timeout: float = DEFAULT_TIMEOUT) -> Result:
+        return self._sandbox._job("run_in_session", code, timeout, session=self._id, kind=self._kind)
