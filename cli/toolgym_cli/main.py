@@ -39,7 +39,7 @@ def main() -> None:
         )  # as stderr does, in a locale that lacks a character
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would garble ours
-    for package in ("toolgym_agent", "toolgym_trainer"):
+    for package in ("toolgym_sandboxes", "toolgym_tasks", "toolgym_agent", "toolgym_trainer"):
         logging.getLogger(package).addHandler(LogHandler())
         logging.getLogger(package).setLevel(logging.INFO)
     try:

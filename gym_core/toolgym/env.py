@@ -36,7 +36,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
 
     An observation is the list of new messages. An action is the assistant's text, or an assistant message.
     Its tool calls are run and answered; an action with no call goes to `respond`, which by default asks the
-    verifier and ends the episode. A stateful task overrides `begin` and `respond`.
+    verifier and ends the episode. A stateful task overrides `begin`, `respond` and `end`.
 
     Args:
         data: Rows, a path or a hub id; or a function `(rng, split)` that makes one row.
@@ -88,6 +88,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
         self._next_row = 0
         self._turns_taken = 0
         self._running = False
+        self._begun = False
         self.task = Task({}, "the task before reset()")
         self.messages: list[Message] = []
 
@@ -121,6 +122,9 @@ class ChatEnv(gym.Env[list[Message], Action]):
         verdict = self.verify(response)
         return Turn(reward=verdict.score, done=True, reason=verdict.reason)
 
+    def end(self) -> None:
+        """Release what the episode held. It is called once after each `begin`, however the episode ends."""
+
     def verify(self, response: str) -> Verdict:
         """Ask the verifier about a response to the current task."""
         if self._verifier is None:
@@ -139,10 +143,11 @@ class ChatEnv(gym.Env[list[Message], Action]):
         Otherwise rows are served in order, starting from row `seed`, and a generator draws from the seed.
         """
         super().reset(seed=seed)
-        self._running = False
+        self._end_episode()
         index = self._pick_index(seed, options or {})
         self.task = self.task_at(index).copy()
         self.messages, self._turns_taken = [], 0
+        self._begun = True
         opening = self.begin(self.task)
         if isinstance(opening, str):
             opening = [{"role": "user", "content": opening}]
@@ -158,6 +163,21 @@ class ChatEnv(gym.Env[list[Message], Action]):
             raise gym.error.ResetNeeded("no episode is running: call reset() first")
         reply = _as_message(action)
         self._running = False
+        try:
+            return self._take_turn(reply)
+        finally:
+            if not self._running:
+                self._end_episode()
+
+    def close(self) -> None:
+        self._end_episode()
+
+    def _end_episode(self) -> None:
+        begun, self._begun, self._running = self._begun, False, False
+        if begun:
+            self.end()
+
+    def _take_turn(self, reply: Message) -> tuple[list[Message], float, bool, bool, dict[str, Any]]:
         self._turns_taken += 1
         self.messages.append(reply)
         if self._toolbox and (calls := read_calls(reply)):

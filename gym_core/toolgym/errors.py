@@ -32,6 +32,12 @@ def require_count(name: str, value: object, minimum: int = 1) -> int:
     return int(value)
 
 
+def require_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false, not {value!r}")
+    return value
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return the end of a message about an unknown name: the likely one, or else all of them."""
     by_folded = {option.casefold(): option for option in sorted(known)}

@@ -7,3 +7,8 @@ toolgym.register("toolgym/Calculator-v0", "toolgym_tasks.math.calculator_env:Cal
 toolgym.register("toolgym/GSM8K-v0", "toolgym_tasks.math.benchmarks:GSM8KEnv")
 toolgym.register("toolgym/MATH500-v0", "toolgym_tasks.math.benchmarks:MATH500Env")
 toolgym.register("toolgym/AIME-v0", "toolgym_tasks.math.benchmarks:AIMEEnv")
+toolgym.register("toolgym/Code-v0", "toolgym_tasks.code.env:CodeEnv")
+toolgym.register("toolgym/HumanEval-v0", "toolgym_tasks.code.benchmarks:HumanEvalEnv")
+toolgym.register("toolgym/MBPP-v0", "toolgym_tasks.code.benchmarks:MBPPEnv")
+toolgym.register("toolgym/APPS-v0", "toolgym_tasks.code.apps:APPSEnv")
+toolgym.register("toolgym/Terminal-v0", "toolgym_tasks.terminal.env:TerminalEnv")

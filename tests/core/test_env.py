@@ -151,6 +151,32 @@ def test_a_stateful_task_pays_each_turn_and_starts_afresh():
         assert [env.step(text)[1:3] for text in "3x1"] == [(1.0, False), (0.0, False), (1.0, True)]
 
 
+def test_end_follows_each_begin_once_however_the_episode_ends():
+    events = []
+
+    class Holding(ChatEnv):
+        def begin(self, task):
+            events.append("(")
+            return "Hello."
+
+        def end(self):
+            events.append(")")
+
+    env = Holding(ROWS, verifier=lambda response, _: 1 / int(response))
+    env.reset()
+    env.reset()
+    env.step("1")
+    assert "".join(events) == "()()"
+    env.reset()
+    with pytest.raises(InfrastructureError):
+        env.step("0")
+    assert "".join(events) == "()()()"
+    env.reset()
+    env.close()
+    env.close()
+    assert "".join(events) == "()()()()"
+
+
 def test_changing_what_was_returned_changes_no_later_episode():
     env = ChatEnv([{"prompt": [{"role": "user", "content": "hi"}]}], verifier=exact, tools=[reverse])
     messages, info = env.reset()

@@ -1,17 +1,22 @@
 """The env of every math task."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from toolgym import ChatEnv, InputError, Task, Turn, Verdict
 from toolgym.chat.messages import Message
 from toolgym.data.load import Data
 from toolgym.data.sources import Row
-from toolgym.errors import require_count
+from toolgym.errors import require_count, require_flag
+from toolgym_sandboxes import Limits
+from toolgym_tasks.levels import generated_unless
 from toolgym_tasks.math.problems import LEVELS, make_problem
 from toolgym_tasks.math.verifier import extract_answer, verify_math
 from toolgym_tasks.math.verifier.form import copies_question, is_worked_out
 from toolgym_tasks.math.verifier.verify import reference_fault
+from toolgym_tasks.python_tool import PythonTool
+from toolgym_tasks.sandboxing import Sandboxes
 
 INSTRUCTION = r"Put your final answer in \boxed{}."
 
@@ -42,6 +47,7 @@ class MathEnv(ChatEnv):
         instruction: Follows each question.
         worked_out: Whether an answer must be as simple as the reference, so that `2^{10}` is not 1024. By
             default, for generated problems. An answer that copies the question is never paid.
+        python: Give the model a Python interpreter, confined as `sandbox`, `image` and `limits` say.
     """
 
     def __init__(
@@ -52,22 +58,23 @@ class MathEnv(ChatEnv):
         retries: int = 0,
         instruction: str = INSTRUCTION,
         worked_out: bool | None = None,
+        python: bool = False,
+        sandbox: str = "auto",
+        image: str | None = None,
+        limits: Limits | Mapping[str, int] | None = None,
         **kwargs: Any,
     ) -> None:
-        if level is not None and data is not None:
-            raise InputError("level applies only to the problems that Math-v0 generates")
-        if level is not None and require_count("level", level) not in LEVELS:
-            raise InputError(f"level must be from {LEVELS[0]} to {LEVELS[-1]}, not {level}")
-        if not isinstance(worked_out, bool | None):
-            raise InputError(f"worked_out must be true or false, not {worked_out!r}")
+        strict = data is None if worked_out is None else require_flag("worked_out", worked_out)
         self._retries = self._retries_left = require_count("retries", retries, minimum=0)
         self._instruction = instruction
-        verifier = functools.partial(
-            verify_answer, worked_out=data is None if worked_out is None else worked_out
+        self._python = (
+            PythonTool(Sandboxes(sandbox, image, limits)) if require_flag("python", python) else None
         )
+        tools = [*kwargs.pop("tools", ()), *([self._python.python] if self._python else [])]
+        verifier = functools.partial(verify_answer, worked_out=strict)
         defaults: dict[str, Any] = {"verifier": verifier, "solution": boxed_answer, "max_turns": 10 + retries}
         super().__init__(
-            functools.partial(make_problem, level=level) if data is None else data, **defaults | kwargs
+            generated_unless(data, level, LEVELS, make_problem), tools=tools, **defaults | kwargs
         )
 
     @classmethod
@@ -88,6 +95,15 @@ class MathEnv(ChatEnv):
         self._retries_left -= 1
         fault = "I found no final answer." if extract_answer(response) is None else "That is not right."
         return Turn(f"{fault} Try again. {self._instruction}".strip())
+
+    def end(self) -> None:
+        if self._python:
+            self._python.end_episode()
+
+    def close(self) -> None:
+        super().close()
+        if self._python:
+            self._python.sandboxes.release()
 
     def _asked(self, question: str) -> str:
         return f"{question} {self._instruction}" if self._instruction else question

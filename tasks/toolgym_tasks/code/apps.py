@@ -1,0 +1,137 @@
+"""APPS: the hub's rows, the publisher's folders, or rows with a `test_list`."""
+
+import ast
+import functools
+import json
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from toolgym import InputError, Task
+from toolgym.data.load import Data
+from toolgym.data.sources import Row, Rows
+from toolgym.errors import describe
+from toolgym_tasks.code.env import CodeEnv
+from toolgym_tasks.code.starters import LEETCODE_PRELUDE, with_starter
+from toolgym_tasks.code.suites import call_tests
+
+logger = logging.getLogger(__name__)
+
+_FILES = {
+    "question": "question.txt",
+    "input_output": "input_output.json",
+    "solutions": "solutions.json",
+    "starter_code": "starter_code.py",
+}
+
+
+class APPSEnv(CodeEnv):
+    """Contest and interview problems, as programs or as functions (Hendrycks et al., 2021)."""
+
+    def __init__(
+        self, data: Data | None = None, *, timeout: float = 30.0, tolerance: float = 1e-6, **kwargs: Any
+    ) -> None:
+        if data is None:
+            data = _from_hub(kwargs.get("split", "train"))
+        elif isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir():
+            data = _from_folders(Path(data).expanduser().resolve())
+        super().__init__(data, timeout=timeout, tolerance=tolerance, **kwargs)
+
+    @classmethod
+    def read_row(cls, row: Task) -> Row:
+        question, starter = row.text("question", "description"), row.get("starter_code") or ""
+        try:
+            name, tests = _listed_tests(row, starter) if "test_list" in row else _published_tests(row)
+            solutions = _decoded(row.get("solutions") or [])
+        except InputError:
+            raise
+        except (ValueError, LookupError, TypeError, SyntaxError) as error:
+            raise InputError(f"{row.origin}: its tests cannot be read: {describe(error)}") from error
+        mapped = {
+            "question": with_starter(question, (starter.strip() or f"def {name}(...):") if name else ""),
+            "tests": call_tests(name, tests) if name else tests,
+            "prelude": LEETCODE_PRELUDE if name else "",
+            "solution": next(iter(solutions), None),
+            "difficulty": row.get("difficulty"),
+        }
+        return super().read_row(Task(mapped, row.origin))
+
+
+def _published_tests(row: Task) -> tuple[str | None, list[Any]]:
+    table = _decoded(row["input_output"])
+    pairs = list(zip(table["inputs"], table["outputs"], strict=True))
+    if not (name := table.get("fn_name")):
+        return None, [{"input": _lines(given), "output": _lines(output)} for given, output in pairs]
+    # Some problems wrap each result in a list, and nothing says which.
+    wrapped = all(isinstance(output, list) and len(output) == 1 for _, output in pairs)
+    return name, [
+        ([*map(_with_number_keys, given)], [output, *(output if wrapped else ())]) for given, output in pairs
+    ]
+
+
+def _listed_tests(row: Task, starter: str) -> tuple[str | None, list[Any]]:
+    """Here a call's input is its arguments as source, and an output lists the accepted results."""
+    if not (signature := re.search(r"def\s+(\w+)", starter)):
+        return None, row["test_list"]
+    return signature[1], [
+        (ast.literal_eval(f"[{test['input']}]"), test["output"]) for test in row["test_list"]
+    ]
+
+
+def _with_number_keys(value: Any) -> Any:
+    """JSON made text of the keys."""
+    if isinstance(value, dict) and value and all(re.fullmatch(r"-?\d+", key) for key in value):
+        return {int(key): item for key, item in value.items()}
+    return value
+
+
+def _lines(value: Any) -> str:
+    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _decoded(field: Any) -> Any:
+    return json.loads(field) if isinstance(field, str) else field
+
+
+@functools.lru_cache(maxsize=4)
+def _from_folders(root: Path) -> Rows:
+    folders = [root] if (root / _FILES["question"]).exists() else sorted(root.glob(f"*/{_FILES['question']}"))
+    tasks = []
+    for folder in (path if path.is_dir() else path.parent for path in folders):
+        paths = {field: folder / name for field, name in _FILES.items() if (folder / name).is_file()}
+        try:
+            tasks.append(
+                Task({field: path.read_text("utf-8-sig") for field, path in paths.items()}, str(folder))
+            )
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(f"cannot read {folder} as UTF-8 text: {describe(error)}") from error
+    return _usable(tasks, str(root), has_splits=False)
+
+
+@functools.lru_cache(maxsize=2)
+def _from_hub(split: str) -> Rows:
+    import datasets
+
+    # The repository's own loader is a script, which the library no longer runs.
+    address = f"hf://datasets/codeparrot/apps/{split}.jsonl"
+    try:
+        rows = datasets.load_dataset("json", data_files=address, split="train")
+    except Exception as error:
+        raise InputError(f"the hub did not give {address}: {describe(error, 200)}") from error
+    return _usable(
+        [Task(row, f"{address}, row {number}") for number, row in enumerate(rows, 1)], address, True
+    )
+
+
+def _usable(tasks: list[Task], name: str, has_splits: bool) -> Rows:
+    """APPS publishes some problems with no tests, which cannot be graded."""
+    tested = [
+        task for task in tasks if re.search(r'"inputs"\s*:\s*\[\s*[^\s\]]', task.get("input_output") or "")
+    ]
+    if untested := len(tasks) - len(tested):
+        logger.warning(
+            "%d of the %d problems in %s have no tests, and are left out.", untested, len(tasks), name
+        )
+    return Rows(tested, name, has_splits)

@@ -1,0 +1,142 @@
+"""The env of every coding task."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from toolgym import ChatEnv, InputError, Task, Verdict
+from toolgym.chat.messages import Message
+from toolgym.data.load import Data
+from toolgym.data.sources import Row
+from toolgym.errors import require_count, require_flag
+from toolgym_sandboxes import Limits
+from toolgym_tasks.code.extraction import extract_code
+from toolgym_tasks.code.grading import HARNESS, Grader, cores
+from toolgym_tasks.code.livecodebench import read_livecodebench
+from toolgym_tasks.code.problems import LEVELS, make_problem
+from toolgym_tasks.code.suites import Case, Suite, first_checks, read_suite
+from toolgym_tasks.levels import generated_unless
+from toolgym_tasks.sandboxing import Sandboxes, require_seconds, show_result
+
+INSTRUCTION = "Give your code in a ```python block."
+_MAX_SAMPLE_CHARACTERS = 2000
+
+
+def fenced(code: str) -> str:
+    fence = "```"
+    while fence in code:
+        fence += "`"
+    return f"{fence}python\n{code.rstrip()}\n{fence}"
+
+
+def _fenced_solution(task: Task) -> str:
+    return fenced(task.text("solution"))
+
+
+class CodeEnv(ChatEnv):
+    """Programming problems in four levels, or your own rows of `question` and `tests`, run in a sandbox.
+
+    Args:
+        level: 1 to 4, for generated problems. By default, all levels.
+        partial_credit: Pay the share of tests that pass, in place of all or nothing.
+        interactive: Show the first tests, and give the model a tool that runs its code on them.
+        sample_tests: How many tests are shown then. At least one always stays unseen.
+        timeout: Seconds for all of a verdict's tests.
+        tolerance: How far a printed decimal may be from the expected one.
+        sandbox: "auto", "local", "docker" or "unconfined".
+        image: The Docker image.
+        limits: Any of `memory_mb`, `processes`, `disk_mb` and `output_mb`.
+    """
+
+    def __init__(
+        self,
+        data: Data | None = None,
+        *,
+        level: int | None = None,
+        partial_credit: bool = False,
+        interactive: bool = False,
+        sample_tests: int = 2,
+        timeout: float = 10.0,
+        tolerance: float = 0.0,
+        sandbox: str = "auto",
+        image: str | None = None,
+        limits: Limits | Mapping[str, int] | None = None,
+        instruction: str = INSTRUCTION,
+        **kwargs: Any,
+    ) -> None:
+        data = generated_unless(data, level, LEVELS, make_problem)
+        if not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
+            raise InputError(f"tolerance must be from 0 to 1, not {tolerance!r}")
+        partial_credit = require_flag("partial_credit", partial_credit)
+        self._grader = Grader(require_seconds("timeout", timeout), partial_credit, tolerance)
+        self._shown = require_count("sample_tests", sample_tests, minimum=0) * require_flag(
+            "interactive", interactive
+        )
+        self._instruction = instruction
+        self._suite: Suite = ()
+        tools = [*[self.run] * interactive, *kwargs.pop("tools", ())]
+        defaults: dict[str, Any] = {"verifier": self._verify, "solution": _fenced_solution}
+        super().__init__(data, tools=tools, **defaults | kwargs)
+        self._sandboxes = Sandboxes(sandbox, image, limits, (HARNESS,))
+
+    @property
+    def sandbox(self) -> str:
+        """The back end in use."""
+        return self._sandboxes.backend
+
+    @classmethod
+    def read_row(cls, row: Task) -> Row:
+        if "question_content" in row:
+            row = Task(read_livecodebench(row), row.origin)
+        read_suite(row)
+        return {**row, "question": row.text("question", "problem", "prompt")}
+
+    def begin(self, task: Task) -> str | list[Message]:
+        self._suite = read_suite(task)
+        samples = _describe(first_checks(self._suite, self._shown))
+        return "\n\n".join(filter(None, [task["question"].strip(), samples, self._instruction]))
+
+    def run(self, code: str, stdin: str = "") -> str:
+        """Run a Python program and see its output, and how it does on the sample tests."""
+        pool, timeout = self._sandboxes.pool, self._grader.timeout
+        samples = first_checks(self._suite, self._shown)
+        report = []
+        if samples:
+            grader = dataclasses.replace(self._grader, partial_credit=False)
+            verdict = grader.grade(pool, self._sources(code), samples, self.task.get("entry_point") or None)
+            report.append(
+                "The sample tests pass." if verdict.score else f"A sample test fails: {verdict.reason}"
+            )
+            if isinstance(samples[0], Case) and not stdin:
+                stdin = samples[0].input
+        with cores(os.getpid()), pool.open() as sandbox:
+            report.append(show_result(sandbox.run_python(code, stdin=stdin, timeout=timeout), timeout))
+        return "\n".join(report)
+
+    def close(self) -> None:
+        super().close()
+        self._sandboxes.release()
+
+    def _verify(self, response: str, task: Task) -> Verdict:
+        if (code := extract_code(response)) is None:
+            return Verdict(0.0, "no Python code block")
+        entry_point = task.get("entry_point") or None
+        return self._grader.grade(self._sandboxes.pool, self._sources(code), self._suite, entry_point)
+
+    def _sources(self, code: str) -> list[str]:
+        """What runs as the solution: code that the question takes for granted, and then the model's."""
+        return [self.task.get("prelude") or "", code]
+
+
+def _describe(samples: Suite) -> str:
+    cases = [
+        f"Input:\n{each.input.rstrip()}\nOutput:\n{each.outputs[0].rstrip()}"
+        for each in samples
+        if isinstance(each, Case)
+    ]
+    steps = "\n".join(each.source.strip("\n") for each in samples if not isinstance(each, Case))
+    text = "\n\n".join(cases) or steps
+    if len(text) > _MAX_SAMPLE_CHARACTERS:
+        text = text[:_MAX_SAMPLE_CHARACTERS] + "…"
+    return f"Sample tests:\n{fenced(text) if steps else text}" if text else ""

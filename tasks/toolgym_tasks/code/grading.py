@@ -1,0 +1,122 @@
+"""Running a solution against a suite, each time in a clean sandbox."""
+
+import functools
+import json
+import math
+import os
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from toolgym import InfrastructureError, InputError, Verdict
+from toolgym_sandboxes import Result, Sandbox, SandboxExhaustedError, SandboxPool
+from toolgym_tasks.code.suites import Case, Step, Suite
+
+HARNESS = "toolgym_tasks.code.harness"
+MAX_CODE_CHARACTERS = 1_000_000
+_SHOWN = 200
+
+
+@dataclass(frozen=True)
+class Grader:
+    """`timeout` is for the whole suite. `tolerance` applies to printed numbers with a decimal point."""
+
+    timeout: float
+    partial_credit: bool = False
+    tolerance: float = 0.0
+
+    def grade(
+        self, pool: SandboxPool, sources: Sequence[str], suite: Suite, entry_point: str | None
+    ) -> Verdict:
+        """`sources` run in order as the solution. A program that reads standard input is the last alone."""
+        if len(sources[-1]) > MAX_CODE_CHARACTERS:
+            return Verdict(0.0, f"the code is over {MAX_CODE_CHARACTERS} characters")
+        with cores(os.getpid()), pool.open() as sandbox:
+            try:
+                if isinstance(suite[0], Case):
+                    total = len(suite)
+                    passed, failure = self._run_cases(sandbox, sources[-1], cast("Sequence[Case]", suite))
+                else:
+                    steps = cast("Sequence[Step]", suite)
+                    total = sum(step.is_check for step in steps)
+                    passed, failure = self._run_steps(sandbox, sources, steps, entry_point)
+            except SandboxExhaustedError as error:
+                return Verdict(0.0, str(error))
+        if failure is None:
+            return Verdict(1.0, "all tests passed")
+        return Verdict(passed / max(total, passed + 1) if self.partial_credit else 0.0, failure)
+
+    def _run_steps(
+        self, sandbox: Sandbox, sources: Sequence[str], steps: Sequence[Step], entry_point: str | None
+    ) -> tuple[int, str | None]:
+        job = {
+            "sources": list(sources),
+            "steps": [(step.source, step.is_check) for step in steps],
+            "entry_point": entry_point,
+            "keep_going": self.partial_credit,
+        }
+        result = sandbox.run_python(
+            f"from {HARNESS}.runner import main; main()", stdin=json.dumps(job), timeout=self.timeout
+        )
+        reports = [json.loads(line) for line in result.stdout.split("\n")[:-1]]
+        if not reports:  # none of the model's code has run yet
+            raise InfrastructureError(f"the grader did not start: {result.limit or result.stderr[-_SHOWN:]}")
+        if broken := reports[-1].get("broken"):
+            raise InputError(f"the task's tests cannot run: {broken}")
+        failures = [report["failure"] for report in reports if "failure" in report]
+        if "finished" not in reports[-1]:
+            failures.append(self._abnormal_end(result))
+        elif not failures and not reports[-1]["used_solution"]:
+            raise InputError("the task's tests never use the solution, so any code would pass")
+        return sum("passed" in report for report in reports), next(iter(failures), None)
+
+    def _run_cases(self, sandbox: Sandbox, code: str, cases: Sequence[Case]) -> tuple[int, str | None]:
+        """The expected outputs never enter the sandbox."""
+        deadline = time.monotonic() + self.timeout
+        passed, failure = 0, None
+        for number, case in enumerate(cases, 1):
+            result = sandbox.run_python(
+                code, stdin=case.input, timeout=max(deadline - time.monotonic(), 1e-3)
+            )
+            if result.exit_code or result.limit:
+                failure = failure or f"test {number}: {self._abnormal_end(result)}"
+            elif any(outputs_match(result.stdout, output, self.tolerance) for output in case.outputs):
+                passed += 1
+            else:
+                expected, printed = case.outputs[0][:_SHOWN], result.stdout[:_SHOWN]
+                failure = failure or f"test {number}: expected {expected!r}, got {printed!r}"
+            if failure and (not self.partial_credit or result.limit == "time"):
+                break
+        return passed, failure
+
+    def _abnormal_end(self, result: Result) -> str:
+        if result.limit:
+            return f"over {self.timeout:g} s" if result.limit == "time" else "too much output"
+        last_words = result.stderr.strip().rpartition("\n")[2][:_SHOWN]
+        return f"exit status {result.exit_code}{': ' if last_words else ''}{last_words}"
+
+
+@functools.cache
+def cores(process: int) -> threading.Semaphore:
+    """One running solution for each core, so that a crowd of slow ones cannot make a right one time out."""
+    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return threading.Semaphore(len(usable))
+
+
+def outputs_match(printed: str, expected: str, tolerance: float) -> bool:
+    """Compare word by word, whatever the white space."""
+    wanted = expected.split()
+    given = printed.split(maxsplit=len(wanted))
+    return len(given) == len(wanted) and all(
+        word == other or (tolerance and "." in other and _close(word, other, tolerance))
+        for word, other in zip(given, wanted, strict=True)
+    )
+
+
+def _close(first: str, second: str, tolerance: float) -> bool:
+    try:
+        return math.isclose(float(first), float(second), rel_tol=tolerance, abs_tol=tolerance)
+    except ValueError:
+        return False

@@ -1,0 +1,64 @@
+"""Rows of LiveCodeBench (Jain et al., 2024), as `Code-v0` reads them."""
+
+import base64
+import json
+import pickletools
+import zlib
+from itertools import islice
+from typing import Any
+
+from toolgym import InputError, Task
+from toolgym.data.sources import Row
+from toolgym.errors import describe
+from toolgym_tasks.code.starters import LEETCODE_PRELUDE, with_starter
+from toolgym_tasks.code.suites import call_tests
+
+MAX_TEST_BYTES = 2**29
+_TEXT_OPCODES = {"BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "UNICODE"}
+_IDLE_OPCODES = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
+
+
+def read_livecodebench(row: Task) -> Row:
+    question, starter = row.text("question_content"), row.get("starter_code") or ""
+    try:
+        cases = [*_cases(row["public_test_cases"]), *_cases(row.get("private_test_cases") or [])]
+        metadata = row.get("metadata") or {}
+        name = (json.loads(metadata) if isinstance(metadata, str) else metadata).get("func_name")
+        if not name:
+            return {"question": with_starter(question, ""), "tests": cases}
+        calls = [
+            ([*map(json.loads, case["input"].strip().split("\n"))], [json.loads(case["output"])])
+            for case in cases
+        ]
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, zlib.error) as error:
+        raise InputError(f"{row.origin}: its tests cannot be read: {describe(error)}") from error
+    return {
+        "question": with_starter(question, starter),
+        "tests": call_tests(name, calls),
+        "prelude": LEETCODE_PRELUDE,
+    }
+
+
+def _cases(field: str | list[Any]) -> list[Any]:
+    if isinstance(field, list):
+        return field
+    return list(json.loads(field if field.lstrip().startswith("[") else _unpacked(field)))
+
+
+def _unpacked(field: str) -> str:
+    """Private tests are JSON text inside a pickle. The text is read out of it, and nothing is unpickled."""
+    inflater = zlib.decompressobj()
+    pickled = inflater.decompress(base64.b64decode(field), MAX_TEST_BYTES)
+    if not inflater.eof:
+        raise ValueError(f"they are cut short, or over {MAX_TEST_BYTES // 2**20} MiB")
+    found = (
+        (opcode.name, value)
+        for opcode, value, _ in pickletools.genops(pickled)
+        if opcode.name not in _IDLE_OPCODES
+    )
+    (name, text), *others = islice(found, 2)
+    if others or name not in _TEXT_OPCODES:
+        raise ValueError("their pickle holds more than one string")
+    return str(text)

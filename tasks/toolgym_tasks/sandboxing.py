@@ -1,0 +1,62 @@
+"""What tasks that run code have in common: their sandbox settings, and how a result is shown to the model."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from toolgym.errors import InputError, suggestion
+from toolgym_sandboxes import Limits, Result, SandboxPool
+
+
+class Sandboxes:
+    """An env's hold on the pool that all envs with the same settings share. It is tried at once."""
+
+    def __init__(
+        self,
+        backend: str,
+        image: str | None,
+        limits: Limits | Mapping[str, int] | None,
+        packages: tuple[str, ...] = (),
+    ) -> None:
+        self._settings = backend, image, read_limits(limits), packages
+        self.backend = self.pool.backend
+
+    @functools.cached_property
+    def pool(self) -> SandboxPool:
+        return SandboxPool.shared(*self._settings)
+
+    def release(self) -> None:
+        vars(self).pop("pool", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "pool"}
+
+
+def read_limits(limits: Limits | Mapping[str, int] | None) -> Limits:
+    if isinstance(limits, Limits):
+        return limits
+    if not isinstance(limits, Mapping | None):
+        raise InputError(f"limits must map names such as memory_mb to numbers, not {limits!r}")
+    known = [field.name for field in dataclasses.fields(Limits)]
+    for name in limits or ():
+        if name not in known:
+            raise InputError(f"there is no limit {name}; {suggestion(name, known)}")
+    return Limits(**limits or {})
+
+
+def require_seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise InputError(f"{name} must be a positive number of seconds, not {value!r}")
+    return float(value)
+
+
+def show_result(result: Result, timeout: float) -> str:
+    parts = [result.stdout.rstrip("\n"), result.stderr.rstrip("\n")]
+    if result.limit:  # first, as a long output is cut at its end
+        cause = f"after {timeout:g} s" if result.limit == "time" else "for too much output"
+        parts.insert(0, f"[stopped {cause}]")
+    elif result.exit_code:
+        parts.append(f"[exit status {result.exit_code}]")
+    return "\n".join(filter(None, parts)) or "[no output]"

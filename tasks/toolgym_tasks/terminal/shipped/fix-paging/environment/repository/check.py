@@ -1,0 +1,3 @@
+from paging import pages
+
+print(pages(list("abcdefg"), 3), "should end with ['g']")

@@ -1,0 +1,2 @@
+def page_count(total, size):
+    return round(total / size)

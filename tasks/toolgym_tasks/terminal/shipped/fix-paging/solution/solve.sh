@@ -1,0 +1,2 @@
+#!/bin/sh
+sed -i 's|round(total / size)|-(-total // size)|' paging/counting.py
