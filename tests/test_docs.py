@@ -19,7 +19,9 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_a_pages_examples_run(page, tiny_model, tmp_path):
+def test_a_pages_examples_run(page, tiny_model, tmp_path, request):
+    if page.name in ("sandboxes.md", "code-tasks.md"):
+        request.getfixturevalue("local")
     script = "\n".join(examples(page)).replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model("talker"))
     (tmp_path / "example.py").write_text(script, encoding="utf-8")
     result = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)

@@ -168,3 +168,33 @@ def test_humanevals_helpers_cannot_be_replaced_and_a_body_alone_is_enough(public
     env = gym.make("toolgym/HumanEval-v0", data=public_data / "humaneval/HumanEval.jsonl.gz")
     assert reward(env, 50, "encode_shift = decode_shift = lambda s: s")[0] == 0.0
     assert reward(env, 50, env.unwrapped.task["canonical_solution"])[0] == 1.0
+
+
+def disagreements(task, file, **settings):
+    env = gym.make(f"toolgym/{task}-v0", data=file, **settings)
+    for index, row in enumerate(map(json.loads, file.read_text(encoding="utf-8").splitlines())):
+        env.reset(options={"index": index})
+        if env.step(row["responses"][0])[1] != row["is_solved"]:
+            yield row
+
+
+def test_verdicts_on_labelled_humaneval_outputs(public_data, local):
+    file = public_data / "code_model_outputs/GPT4-Turbo-CoT-Human-Python3-0-1.jsonl"
+    found = {
+        row["task_id"].removeprefix("HumanEval/"): row["is_solved"]
+        for row in disagreements("HumanEval", file)
+    }
+    assert found == {"91": True, "115": True, "38": False, "50": False}  # docs/code-tasks.md explains them
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prompting", ["CoT", "Direct"])
+def test_verdicts_on_labelled_apps_outputs_differ_only_where_results_are_not_text(
+    public_data, local, prompting
+):
+    file = public_data / f"code_model_outputs/GPT4-Turbo-{prompting}-APPS-Python3-0-1.jsonl"
+    rows = list(disagreements("APPS", file, timeout=10))
+    assert rows
+    for row in rows:
+        assert not row["is_solved"]
+        assert any(not isinstance(result, str) for test in row["test_list"] for result in test["output"])

@@ -1,6 +1,5 @@
 """APPS: the hub's rows, the publisher's folders, or rows with a `test_list`."""
 
-import ast
 import functools
 import json
 import logging
@@ -43,7 +42,7 @@ class APPSEnv(CodeEnv):
     def read_row(cls, row: Task) -> Row:
         question, starter = row.text("question", "description"), row.get("starter_code") or ""
         try:
-            name, tests = _listed_tests(row, starter) if "test_list" in row else _published_tests(row)
+            name, tests = (None, _listed_tests(row)) if "test_list" in row else _published_tests(row)
             solutions = _decoded(row.get("solutions") or [])
         except InputError:
             raise
@@ -71,13 +70,9 @@ def _published_tests(row: Task) -> tuple[str | None, list[Any]]:
     ]
 
 
-def _listed_tests(row: Task, starter: str) -> tuple[str | None, list[Any]]:
-    """Here a call's input is its arguments as source, and an output lists the accepted results."""
-    if not (signature := re.search(r"def\s+(\w+)", starter)):
-        return None, row["test_list"]
-    return signature[1], [
-        (ast.literal_eval(f"[{test['input']}]"), test["output"]) for test in row["test_list"]
-    ]
+def _listed_tests(row: Task) -> list[Any]:
+    """Here function problems are programs too: an argument on each line, and the result printed."""
+    return [{"input": test["input"], "output": [*map(str, test["output"])]} for test in row["test_list"]]
 
 
 def _with_number_keys(value: Any) -> Any:
