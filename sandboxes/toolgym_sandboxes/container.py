@@ -39,4 +39,4 @@ def launch_container(limits: Limits, image: str) -> Launch:
         environment=ENVIRONMENT,
         hostname="sandbox",
     )
-    return Launch(connection, folders=["/tmp", "/dev/shm"], has_cgroup=True)
+    return Launch(connection, folders=["/tmp", "/dev/shm", "/dev/mqueue"], has_cgroup=True)

@@ -160,7 +160,7 @@ def test_disk_is_limited(sandbox):
 @pytest.mark.parametrize(
     "mess",
     [
-        "echo x > a; echo x > /dev/shm/a",
+        "echo x > a; echo x > /dev/shm/a; touch /dev/mqueue/a",
         "mkdir -p a/b; chmod 0 a/b a",
         "chmod 500 /tmp",
         "python3 -c \"import os\nfor _ in range(1500): os.mkdir('d'); os.chdir('d')\"",
@@ -173,7 +173,10 @@ def test_each_episode_starts_clean(pool, mess, nap):
         assert eventually(lambda: processes_with(nap))
     assert not processes_with(nap)
     with pool.open() as sandbox:
-        assert sandbox.run("find /tmp /dev/shm -mindepth 1; touch new && echo fine").stdout == "fine\n"
+        assert (
+            sandbox.run("find /tmp /dev/shm /dev/mqueue -mindepth 1; touch new && echo fine").stdout
+            == "fine\n"
+        )
         assert sandbox.run_python("import math; print(math.pi > 3)").stdout == "True\n"
 
 

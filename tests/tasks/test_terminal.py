@@ -205,6 +205,7 @@ def test_harbors_own_template_loads(docker, make):
         ("", {"environment/Dockerfile": None}, "neither environment/Dockerfile"),
         ("", {"tests/test.sh": None}, "test.sh is missing"),
         ("", {"tests/test.sh": "true\r\n"}, "Windows line endings"),
+        ("", {"instruction.md": "\n"}, "instruction.md is empty"),
         ("", {"task.toml": None}, "holds no Harbor task"),
     ],
 )

@@ -3,12 +3,12 @@
 import ast
 import functools
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from toolgym import InputError, Task
+from toolgym_tasks.python_syntax import parse_python
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
 _NEWLINE = re.compile(r"\r\n|\r|\n")
@@ -100,8 +100,7 @@ def _case(case: Task) -> Case:
 @functools.lru_cache(maxsize=16_384)
 def _steps(source: str, entry_point: str | None) -> tuple[Step, ...]:
     lines = _NEWLINE.split(source := source.removeprefix("\ufeff"))
-    with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d", which published tests have
-        body = ast.parse(source).body
+    body = parse_python(source)
     defined = {node.name for node in body if isinstance(node, ast.FunctionDef)}
     steps: list[Step] = []
     end = 0

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from decimal import Decimal, localcontext
 from fractions import Fraction
 
+from toolgym_tasks.python_syntax import parse_python
+
 MAX_CHARACTERS = 500
 MAX_DIGITS = 300
 _MAX_BITS = MAX_DIGITS * 10 // 3
@@ -24,7 +26,7 @@ def calculator(expression: str) -> str:
     try:
         if not re.fullmatch(r"[\d .eE+\-*/%()]+", source, re.ASCII):
             raise SyntaxError
-        return _spelled(_value(ast.parse(source, mode="eval").body, source))
+        return _spelled(_value(parse_python(source)[0], source))
     except (SyntaxError, RecursionError):
         raise ValueError("use only numbers, + - * / % ^ and parentheses") from None
     except ZeroDivisionError:
@@ -51,8 +53,10 @@ _OPERATIONS: dict[type[ast.AST], Callable[..., Fraction]] = {
 }
 
 
-def _value(node: ast.expr, source: str) -> Fraction:
+def _value(node: ast.AST, source: str) -> Fraction:
     match node:
+        case ast.Expr(value=inner):
+            return _value(inner, source)
         case ast.Constant(value=int() | float()):
             digits, _, exponent = source[node.col_offset : node.end_col_offset].lower().partition("e")
             value = Fraction(digits) * _power(Fraction(10), Fraction(exponent or 0))

@@ -150,6 +150,8 @@ def _read_task(folder: Path) -> Task:
         if b"\r\n" in script.read_bytes():
             raise InputError(f"{script} has Windows line endings, which a shell cannot run")
     question = _CANARY.sub("", _read_text(folder / "instruction.md")).strip()
+    if not question:
+        raise InputError(f"{folder / 'instruction.md'} is empty")
     return Task({"question": question, "harbor": HarborTask(folder.resolve(), config)}, str(folder))
 
 
