@@ -6,10 +6,12 @@ import random
 from collections import Counter
 
 import pytest
+import torch
 
 from toolgym import InfrastructureError, InputError
 from toolgym_agent import SamplingParams
 from toolgym_trainer import AdamParams, Datum, LoraParams
+from toolgym_trainer.local.request import Request, sample_next
 
 pytestmark = pytest.mark.anyio
 
@@ -86,6 +88,18 @@ async def test_a_group_differs_within_and_repeats_on_a_rerun(open_backend):
     together = [result.tokens for result in await asyncio.gather(*(sample(model, seed=n) for n in range(8)))]
     assert len(set(map(tuple, together))) == 8
     assert together == [(await sample(model, seed=n)).tokens for n in range(8)]
+
+
+def test_rounding_in_the_logits_does_not_change_what_is_drawn():
+    logits = torch.randn(50_000, generator=torch.Generator().manual_seed(0))
+    noise = 1e-5 * torch.linspace(-1, 1, 50_000)
+    drawn = []
+    for each in (logits, logits + noise):
+        requests = [Request([1], SamplingParams(max_tokens=1, seed=seed), str) for seed in range(300)]
+        sample_next(requests, each.expand(300, -1), version=0)
+        drawn.append([request.tokens[-1] for request in requests])
+    assert drawn[0] == drawn[1]
+    assert len(set(drawn[0])) > 250
 
 
 async def test_a_shared_prompt_is_read_once_and_a_later_turn_reads_only_what_is_new(open_backend):

@@ -1,10 +1,11 @@
 """One sample in progress, and how its next token is chosen."""
 
-import random
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ class Request:
     ) -> None:
         self.tokens = list(prompt)
         self.params = params
-        self.random = random.Random(params.seed)
+        self.random = np.random.default_rng(params.seed % 2**64)
         self.future: Future[Sample] = Future()
         self.path: list[int] = []  # its slots in the tuned engine's cache
         self.cache: Any = None  # the model's own cache, in the plain engine
@@ -50,9 +51,8 @@ class Request:
     def _ends_with_stop_string(self) -> bool:
         if not (stops := self.params.stop_strings):
             return False
-        span = min(
-            max(len(stop.encode()) for stop in stops) + 1, len(self._logprobs)
-        )  # a token is a byte or more
+        longest = max(len(stop.encode()) for stop in stops)  # a token is a byte or more
+        span = min(longest + 1, len(self._logprobs))
         tail = self._decode(self.tokens[-span:])
         return any(stop in tail for stop in stops)
 
@@ -65,14 +65,25 @@ def sample_next(requests: Sequence[Request], logits: Tensor, version: int) -> No
         if temperature == 0:
             tokens = logprobs.argmax(-1, keepdim=True)
         else:
-            cumulative = logprobs.exp().cumsum(-1)
-            # Above 0 and at most 1, so that the search never lands on a token with no probability.
-            draws = torch.tensor([[1 - requests[row].random.random()] for row in rows], device=logits.device)
-            tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:]).clamp(
-                max=logits.shape[-1] - 1
-            )
+            tokens = _draw(logprobs.exp(), [requests[row].random for row in rows])
         chosen = logprobs.gather(-1, tokens)
         if not chosen.isfinite().all():
             raise InfrastructureError("the model's output is not finite, so its weights have diverged")
         for row, [token], [logprob] in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
             requests[row].append(token, logprob, version)
+
+
+def _draw(probabilities: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+    """(rows, vocabulary) to (rows, 1), by an exponential race among blocks of tokens and then within one.
+
+    A race changes its winner only at a near tie. Searching the cumulative sum instead would let the rounding
+    that depends on a row's batch pick a neighbouring token, and a seeded run would not repeat.
+    """
+    rows, vocabulary = probabilities.shape
+    side = math.isqrt(vocabulary - 1) + 1
+    blocks = torch.nn.functional.pad(probabilities, (0, side * side - vocabulary)).view(rows, side, side)
+    times = torch.from_numpy(np.stack([stream.standard_exponential((2, side)) for stream in streams]))
+    times = times.to(probabilities).clamp(min=1e-30)
+    block = (blocks.sum(-1) / times[:, 0]).argmax(-1)
+    within = (blocks[range(rows), block] / times[:, 1]).argmax(-1)
+    return (block * side + within)[:, None]
