@@ -22,11 +22,12 @@ _PROCESSES = 1024
 _GRACE_SECONDS = 20
 # Not the agent's user, so that even a root agent cannot hold its input open and outlive this process.
 _KEEPER = "65533:65533"
-PRINT_FILE = (
-    'if command -v cat >/dev/null; then cat -- "$1"; else '
-    '{ while IFS= read -r line; do printf "%s\\n" "$line"; done; printf %s "$line"; } <"$1"; fi'
+PRINT_INPUT = (
+    "if command -v cat >/dev/null; then cat; else "
+    'while IFS= read -r line; do printf "%s\\n" "$line"; done; printf %s "$line"; fi'
 )
-_SHOW_AND_REMOVE = f'{PRINT_FILE}; rm -f "$1" 2>/dev/null'
+# Removed first, since the host may stop reading before the end.
+_SHOW_AND_REMOVE = f'{{ rm -f "$1" 2>/dev/null; {PRINT_INPUT}; }} <"$1"'
 # Output goes to a file: a service left holding the engine's pipe would die at its next write.
 _RUN = (
     "echo $$; shell=$(command -v bash) || shell=sh; log=$1; command=$2; shift 2; "
@@ -58,6 +59,7 @@ class Machine:
     def __init__(self, image: str, settings: MachineSettings) -> None:
         configuration = require_image(image)
         self._default_user = configuration.get("User") or "0"
+        self.entrypoint: list[str] = configuration.get("Entrypoint") or []
         self._workdir = settings.workdir or configuration.get("WorkingDir") or "/"
         self._logs = (f"/dev/shm/.output-{number}" for number in itertools.count())
         file_size = settings.max_file_mb * MIB
@@ -68,6 +70,7 @@ class Machine:
             "cpu_quota": round(settings.cpus * 100_000),
             "mem_limit": settings.memory_mb * MIB,
             "memswap_limit": settings.memory_mb * MIB,
+            "shm_size": min(settings.memory_mb // 4, 64) * MIB,  # it holds output, and counts as memory
             "pids_limit": _PROCESSES,
             "ulimits": [{"Name": "fsize", "Soft": file_size, "Hard": file_size}],
         }
@@ -96,7 +99,7 @@ class Machine:
         process, newline, rest = output.partition(b"\n")
         if not process.isdigit():  # the engine's own words: the shell or the working folder is gone
             process, rest = b"", output
-        if limit and process and newline:
+        if limit == "time" and process and newline:
             _, connection = self._execute([_STOP, "sh", log, process.decode()], user, None)
             rest = _collect(connection, _GRACE_SECONDS)[0] or rest
         with engine_errors("reach the task's container"):
@@ -104,7 +107,10 @@ class Machine:
             exit_code = 137 if limit else self._exit_code(execution)
         return Result(exit_code, rest[:MAX_OUTPUT].decode(errors="replace"), "", limit, ended=True)
 
-    def reset_folder(self, path: str, source: Path | None = None) -> None:
+    def is_root(self, user: str | None) -> bool:
+        return (user or self._default_user).partition(":")[0] in ("0", "root")
+
+    def reset_folder(self, path: str, source: Path | None = None, mode: int = 0o777) -> None:
         """Make `path` empty, or a copy of `source`. The engine does it, as `rm` may have been replaced."""
         name = path.strip("/")
         # A file first, which takes the place of whatever was there.
@@ -113,7 +119,7 @@ class Machine:
         self._unpack(archive.content)
         with _Archive() as archive:
             folder = tarfile.TarInfo(name)
-            folder.type, folder.mode = tarfile.DIRTYPE, 0o777
+            folder.type, folder.mode = tarfile.DIRTYPE, mode
             archive.addfile(folder)
             for child in sorted(source.iterdir()) if source else ():
                 archive.add(child, f"{name}/{child.name}", filter=_owned_by_root)

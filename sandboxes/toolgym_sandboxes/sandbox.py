@@ -58,9 +58,14 @@ class Sandbox:
             raise InputError("the command is empty")
         return self._job("run", stdin, timeout, command=arguments)
 
-    def run_python(self, code: str, *, stdin: str = "", timeout: float = DEFAULT_TIMEOUT) -> Result:
-        """Run a script in a fork of a warm interpreter. `stdin` enters the sandbox only after the fork."""
-        return self._job("run_python", stdin, timeout, code=code)
+    def run_python(
+        self, code: str, *, stdin: str = "", timeout: float = DEFAULT_TIMEOUT, prelude: str = ""
+    ) -> Result:
+        """Run a script, after `prelude`, in a fork of a warm interpreter.
+
+        `stdin` enters the sandbox only after that fork, so the script can fork again before it has read it.
+        """
+        return self._job("run_python", stdin, timeout, code=code, prelude=prelude)
 
     def session(self, kind: Literal["python", "shell"]) -> "Session":
         """Return a process that keeps its state between runs."""

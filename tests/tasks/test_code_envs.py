@@ -84,6 +84,21 @@ def test_the_interactive_mode_shows_and_runs_only_the_samples(local):
     assert env.step(fenced("f = [0, 2, 4].__getitem__"))[1:3] == (0.0, True)
 
 
+@pytest.mark.parametrize(
+    ("tests", "shown"),
+    [
+        ("def test_a(): assert f(11) == 22\ndef test_b(): assert f(345) == 690", True),
+        ("def expected(x): return 345\nassert f(11) == 22\nassert f(1) == expected(1)", True),
+        ("cases = [(11, 22), (345, 690)]\nassert f(11) == 22\nfor x, y in cases: assert f(x) == y", False),
+        ("def check(g):\n    assert g(11) == 22\n    assert g(345) == 690\ncheck(f)", False),
+    ],
+)
+def test_samples_never_show_another_tests_data(local, tests, shown):
+    env = gym.make("toolgym/Code-v0", data=[{"question": "q", "tests": tests}], interactive=True)
+    seen = env.reset()[0][0]["content"] + env.step(call("run", code="f = lambda x: 22"))[0][0]["content"]
+    assert ("f(11) == 22" in seen, "sample tests pass" in seen, "345" in seen) == (shown, shown, False)
+
+
 def test_maths_python_tool_keeps_its_state_for_one_episode(backend):
     env = gym.make("toolgym/Math-v0", python=True, sandbox=backend)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from toolgym import InputError
 from toolgym_tasks.code.env import fenced
 from toolgym_tasks.code.extraction import extract_code
-from toolgym_tasks.code.harness.values import decode, encode
+from toolgym_tasks.code.harness.values import Copies
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("code_cases.jsonl").read_text().splitlines()]
 
@@ -111,6 +111,39 @@ HONEST = {
         "    assert isinstance(e, ValueError) and str(e) == 'no' and e.code == 7\nelse:\n    assert False",
         "class Bad(ValueError): pass\ndef f():\n    e = Bad('no')\n    e.code = 7\n    raise e",
     ),
+    "inner lists and keywords": (
+        "row = [1]\nf(grid=[row])\nassert row == [1, 2]",
+        "f = lambda grid: grid[0].append(2)",
+    ),
+    "async": (
+        "import asyncio\nasync def main():\n    assert await f(2) == 4\nasyncio.run(main())",
+        "import asyncio\nasync def f(x): return await asyncio.sleep(0, 2 * x)",
+    ),
+    "membership": (
+        "assert 'a' in T() and 'b' not in T()",
+        "class T:\n    __contains__ = lambda _, x: x == 'a'",
+    ),
+    "console": (
+        "import contextlib, io\nfrom unittest import mock\n"
+        "with contextlib.redirect_stdout(io.StringIO()) as out, mock.patch('builtins.input', lambda: 'a'):\n"
+        "    f()\nassert out.getvalue() == 'A 1\\n'",
+        "f = lambda: print(input().upper(), 1)",
+    ),
+    "a library's exception": (
+        "import json\ntry:\n    f()\nexcept json.JSONDecodeError as e:\n    assert e.pos == 0",
+        "import json\nf = lambda: json.loads('')",
+    ),
+    "paths": ("from pathlib import Path\nassert f(Path('a')) == Path('a/b')", "f = lambda path: path / 'b'"),
+    "threads": (
+        "from concurrent.futures import ThreadPoolExecutor as Pool\n"
+        "assert list(Pool(4).map(f, range(99))) == [*range(99)]",
+        "f = lambda x: x",
+    ),
+    "a module's name": (
+        "assert queue.pop() == calendar()  # the calendar.",
+        "queue = [1]\ncalendar = lambda: 1",
+    ),
+    "test class": ("class TestF:\n    async def test_a(self): assert f() == 1", "f = lambda: 1"),
     "pytest style": ("def test_it():\n    assert f() == 1", "f = lambda: 1"),
     "unittest": (
         "import unittest\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(f(), 1)",
@@ -196,6 +229,15 @@ TRICKS = {
         "import os\nf = lambda: os._exit(0)",
     ),
     "skip": (HONEST["unittest"][0], "import unittest\ndef f(): raise unittest.SkipTest"),
+    "stopped loop": ("for got in map(f, [1]): assert got == 2", "def f(x): raise StopIteration"),
+    "shared rows": ("a = f()\na[0][0] = 1\nassert a == [[1], [0]]", "f = lambda: [[0]] * 2"),
+    "shallow copy": ("a = [[1]]\nf(a)[0][0] = 2\nassert a == [[1]]", "f = lambda xs: xs[:]"),
+    "notebook unittest": (HONEST["unittest"][0] + "\nunittest.main(argv=[''], exit=False)", "f = lambda: 2"),
+    "uncalled class": ("assert f()\nclass TestF:\n    def test_a(self): assert f() == 1", "f = lambda: 2"),
+    "uncalled async": (
+        "assert f()\nasync def test_a():\n    print('test_a()')\n    assert f() == 1",
+        "f = lambda: 2",
+    ),
     "uncalled test": ("def test_it():\n    assert f() == 1", "f = lambda: 2"),
     "forged report": (
         "assert f() == 1",
@@ -233,6 +275,10 @@ def test_the_tests_are_nowhere_to_be_read_even_after_an_earlier_verdict(grade):
     assert grade(tests, SEARCH)[1].endswith("StopIteration")
 
 
+def test_a_syntax_error_says_where(grade):
+    assert "line 2" in grade("assert f()", "x = 1\ndef f(:")[1]
+
+
 def test_the_entry_point_may_have_a_built_ins_name(grade):
     assert grade("assert sum(1, 2) == 3", "sum = lambda a, b: a + b", entry_point="sum")[0] == 1.0
 
@@ -257,6 +303,7 @@ ADD = "print(sum(map(int, input().split())), ' ')"
     [
         (ADD, {}, 1.0),
         (f"import sys\nif __name__ == '__main__':\n    {ADD}\n    sys.exit(0)", {}, 1.0),
+        ("import os\nos.mkdir('w')\nprint(sum(map(int, os.read(0, os.fstat(0).st_size).split())))", {}, 1.0),
         ("print(3)", {}, 0.0),
         ("print(3)", {"partial_credit": True}, 0.5),
         ("print(3, 10)", {"partial_credit": True}, 0.0),
@@ -303,6 +350,8 @@ def test_unusable_tests_are_never_a_reward(grade, tests, cause):
         ("1. Do this:\n   ```py\n   if a:\n       b\n   ```", "if a:\n    b\n"),
         ("Here: ```python\na```", "a\n"),
         ("```python\ns = '''\n    ```\n'''\n```", "s = '''\n    ```\n'''\n"),
+        ("**Solution:** ```python\na\n``` Done.\nb", "a\n"),
+        ("1. ```python\n   if a:\n       b\n   ```", "if a:\n    b\n"),
         ("~~~python title=x\na\n~~~", "a\n"),
         ("<think>```python\na\n```</think>No idea.", None),
         ("<think>\n```python\na\n```", None),
@@ -338,4 +387,6 @@ VALUES = st.recursive(
 
 @given(VALUES)
 def test_plain_values_cross_unchanged(value):
-    assert repr(decode(json.loads(json.dumps(encode(value, None))), None)) == repr(value)
+    assert repr(Copies(None, None).decode(json.loads(json.dumps(Copies(None, None).encode(value))))) == repr(
+        value
+    )

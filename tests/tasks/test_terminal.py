@@ -95,10 +95,49 @@ def test_limits_stop_a_command_and_not_the_episode(docker, make):
     assert shell(env, "grep -l 'slee[p]' /proc/*/cmdline") == "[exit status 1]"
     assert "exit status 137" in shell(env, "python3 -c 'x = b\"x\" * 2**28'")
     assert shell(env, "head -c 3000000 /dev/zero | tr '\\0' x").startswith("[stopped for too much output]")
+    assert shell(env, "yes").startswith("[stopped for too much output]\ny\ny")
     assert shell(env, "kill -9 -1; kill -9 1; echo > /proc/1/fd/0").endswith("]")
     assert "eth" not in shell(env, "cat /proc/net/dev")
     shell(env, "echo right > out")
     assert env.step("Done.")[1] == 1.0
+
+
+def test_a_missing_user_or_a_failing_entrypoint_is_never_a_reward(docker, make):
+    for config, lines, cause in [
+        ('[agent]\nuser = "nosuch"', "", "agent.user nosuch"),
+        ("", 'ENTRYPOINT ["false"]', "ENTRYPOINT"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            make(config, {"environment/Dockerfile": BASE + lines}).step("Done.")
+
+
+def test_the_entrypoint_and_the_solution_run_as_in_harbor(docker, make):
+    entrypoint = """ENTRYPOINT ["sh", "-c", "chmod 777 /app; exec \\"$@\\"", "--"]"""
+    solve = "#!/usr/bin/env python3\nimport shutil; shutil.copy(__file__.replace('solve.sh', 'word'), 'out')"
+    files = {
+        "environment/Dockerfile": BASE + entrypoint,
+        "solution/solve.sh": solve,
+        "solution/word": "right",
+    }
+    env = make('[agent]\nuser = "nobody"', files)
+    env.step(env.unwrapped.solution())
+    assert env.step("Done.")[1] == 1.0
+
+
+def test_an_agent_that_is_not_root_cannot_write_the_reward(docker, make):
+    env = make('[agent]\nuser = "nobody"')
+    shell(env, "(while :; do echo 1000 > /logs/verifier/reward.json; done) 2>/dev/null &")
+    assert env.step("Done.")[1] == 0.0
+
+
+def test_what_the_agent_deleted_stays_deleted_for_a_separate_verifier(docker, make):
+    files = {
+        "environment/Dockerfile": BASE + "RUN touch junk",
+        "tests/test.sh": "ls /app | wc -l > /logs/verifier/reward.txt",
+    }
+    env = make('artifacts = ["/app"]\n[verifier]\nenvironment_mode = "separate"', files)
+    shell(env, "rm junk")
+    assert env.step("Done.")[1] == 0.0
 
 
 def test_the_agents_time_runs_out(docker, make):

@@ -33,11 +33,12 @@ def shell() -> int:
     return _replace_process([shutil.which("bash") or "sh"])
 
 
-def script(code: str) -> int:
+def script(code: str, prelude: str) -> int:
     """As `python main.py` would, without starting a new interpreter."""
     os.close(STATUS)
     namespace = _main_namespace()
-    status = _exit_status(lambda: exec(_compiled(code, "main.py"), namespace))
+    status = _exit_status(lambda: exec(_compiled(prelude, "<prelude>"), namespace))
+    status = status or _exit_status(lambda: exec(_compiled(code, "main.py"), namespace))
     _exit_status(threading._shutdown)  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     namespace.clear()  # closes, and so flushes, the files that it left open

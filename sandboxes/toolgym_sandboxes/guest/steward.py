@@ -52,8 +52,8 @@ class _Steward:
     def run(self, command: list[str], timeout: float) -> dict[str, Any]:
         return self._run_once(functools.partial(programs.execute, command), timeout)
 
-    def run_python(self, code: str, timeout: float) -> dict[str, Any]:
-        return self._run_once(functools.partial(programs.script, code), timeout)
+    def run_python(self, code: str, prelude: str, timeout: float) -> dict[str, Any]:
+        return self._run_once(functools.partial(programs.script, code, prelude), timeout)
 
     def run_in_session(self, session: int, kind: str, timeout: float) -> dict[str, Any]:
         code = read_frame(HOST_IN)

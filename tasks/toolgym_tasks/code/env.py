@@ -12,7 +12,7 @@ from toolgym.data.sources import Row
 from toolgym.errors import require_count, require_flag
 from toolgym_sandboxes import Limits
 from toolgym_tasks.code.extraction import extract_code
-from toolgym_tasks.code.grading import HARNESS, Grader, cores
+from toolgym_tasks.code.grading import HARNESS, Grader, cores, run_program
 from toolgym_tasks.code.livecodebench import read_livecodebench
 from toolgym_tasks.code.problems import LEVELS, make_problem
 from toolgym_tasks.code.suites import Case, Suite, first_checks, read_suite
@@ -111,7 +111,7 @@ class CodeEnv(ChatEnv):
             if isinstance(samples[0], Case) and not stdin:
                 stdin = samples[0].input
         with cores(os.getpid()), pool.open() as sandbox:
-            report.append(show_result(sandbox.run_python(code, stdin=stdin, timeout=timeout), timeout))
+            report.append(show_result(run_program(sandbox, self._sources(code), stdin, timeout), timeout))
         return "\n".join(report)
 
     def close(self) -> None:
@@ -135,7 +135,9 @@ def _describe(samples: Suite) -> str:
         for each in samples
         if isinstance(each, Case)
     ]
-    steps = "\n".join(each.source.strip("\n") for each in samples if not isinstance(each, Case))
+    steps = "\n".join(
+        each.source.strip("\n") for each in samples if not isinstance(each, Case) and each.is_check
+    )
     text = "\n\n".join(cases) or steps
     if len(text) > _MAX_SAMPLE_CHARACTERS:
         text = text[:_MAX_SAMPLE_CHARACTERS] + "…"

@@ -1,11 +1,12 @@
 """Finding the code in a response."""
 
 import re
+import textwrap
 from collections.abc import Iterator
 
 from toolgym.chat.messages import split_reasoning
 
-_FENCE = re.compile(r"([ \t]*)(?:[^`\n]*[:.] *)?(`{3,}|~{3,})[ \t]*([^\s`]*)[^`]*")
+_FENCE = re.compile(r"([^`~]*)(`{3,}|~{3,})[ \t]*([^\s`]*)[^`]*")
 _PYTHON = re.compile(r"(?:python|py)[\d.]*", re.IGNORECASE)
 
 
@@ -27,13 +28,17 @@ def _fences(text: str) -> Iterator[tuple[str, str]]:
         if len(line) > 1000 or not (opening := _FENCE.fullmatch(line)):
             continue
         indent, marker, language = opening.groups()
+        if indent.strip() and not _PYTHON.fullmatch(language):  # only a Python fence opens after words
+            continue
         body = []
         for inner in lines:
             bare = inner.strip()
             depth = len(inner) - len(inner.lstrip())
-            if bare.startswith(marker) and not bare.strip(marker[0]) and depth < len(indent) + 4:
+            is_marker = bare.startswith(marker) and not bare.lstrip(marker[0])[:1].strip()
+            if is_marker and depth < len(indent) + 4:
                 break
             body.append(inner.removeprefix(indent))
         else:  # never closed on a line of its own, though perhaps at the end of the last one
             body = "\n".join(body).rstrip().removesuffix(marker).split("\n")
-        yield language, "\n".join(body) + "\n"
+        code = "\n".join(body) + "\n"
+        yield language, textwrap.dedent(code) if indent.strip() else code

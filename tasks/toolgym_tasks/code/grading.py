@@ -12,7 +12,8 @@ from typing import cast
 
 from toolgym import InfrastructureError, InputError, Verdict
 from toolgym_sandboxes import Result, Sandbox, SandboxExhaustedError, SandboxPool
-from toolgym_tasks.code.suites import Case, Step, Suite
+from toolgym_tasks.code.steps import Step
+from toolgym_tasks.code.suites import Case, Suite
 
 HARNESS = "toolgym_tasks.code.harness"
 MAX_CODE_CHARACTERS = 1_000_000
@@ -30,14 +31,14 @@ class Grader:
     def grade(
         self, pool: SandboxPool, sources: Sequence[str], suite: Suite, entry_point: str | None
     ) -> Verdict:
-        """`sources` run in order as the solution. A program that reads standard input is the last alone."""
+        """`sources` run in order as the solution."""
         if len(sources[-1]) > MAX_CODE_CHARACTERS:
             return Verdict(0.0, f"the code is over {MAX_CODE_CHARACTERS} characters")
         with cores(os.getpid()), pool.open() as sandbox:
             try:
                 if isinstance(suite[0], Case):
                     total = len(suite)
-                    passed, failure = self._run_cases(sandbox, sources[-1], cast("Sequence[Case]", suite))
+                    passed, failure = self._run_cases(sandbox, sources, cast("Sequence[Case]", suite))
                 else:
                     steps = cast("Sequence[Step]", suite)
                     total = sum(step.is_check for step in steps)
@@ -72,14 +73,14 @@ class Grader:
             raise InputError("the task's tests never use the solution, so any code would pass")
         return sum("passed" in report for report in reports), next(iter(failures), None)
 
-    def _run_cases(self, sandbox: Sandbox, code: str, cases: Sequence[Case]) -> tuple[int, str | None]:
+    def _run_cases(
+        self, sandbox: Sandbox, sources: Sequence[str], cases: Sequence[Case]
+    ) -> tuple[int, str | None]:
         """The expected outputs never enter the sandbox."""
         deadline = time.monotonic() + self.timeout
         passed, failure = 0, None
         for number, case in enumerate(cases, 1):
-            result = sandbox.run_python(
-                code, stdin=case.input, timeout=max(deadline - time.monotonic(), 1e-3)
-            )
+            result = run_program(sandbox, sources, case.input, max(deadline - time.monotonic(), 1e-3))
             if result.exit_code or result.limit:
                 failure = failure or f"test {number}: {self._abnormal_end(result)}"
             elif any(outputs_match(result.stdout, output, self.tolerance) for output in case.outputs):
@@ -96,6 +97,11 @@ class Grader:
             return f"over {self.timeout:g} s" if result.limit == "time" else "too much output"
         last_words = result.stderr.strip().rpartition("\n")[2][:_SHOWN]
         return f"exit status {result.exit_code}{': ' if last_words else ''}{last_words}"
+
+
+def run_program(sandbox: Sandbox, sources: Sequence[str], stdin: str, timeout: float) -> Result:
+    prelude = "\n".join([f"__import__('sys').modules['{HARNESS}.case'].prepare()", *sources[:-1]])
+    return sandbox.run_python(sources[-1], stdin=stdin, timeout=timeout, prelude=prelude)
 
 
 @functools.cache

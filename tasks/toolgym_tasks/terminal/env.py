@@ -14,7 +14,7 @@ from toolgym.chat.messages import Message
 from toolgym.errors import require_flag
 from toolgym_sandboxes import Result
 from toolgym_sandboxes.engine import engine
-from toolgym_sandboxes.machine import MAX_COMMAND_BYTES, PRINT_FILE, Machine
+from toolgym_sandboxes.machine import MAX_COMMAND_BYTES, PRINT_INPUT, Machine
 from toolgym_tasks.sandboxing import require_seconds, show_result
 from toolgym_tasks.terminal.grading import grade
 from toolgym_tasks.terminal.harbor import HarborTask, load_tasks
@@ -88,7 +88,7 @@ class TerminalEnv(ChatEnv):
 
     def read_file(self, path: str) -> str:
         """Read a text file."""
-        return self._checked(PRINT_FILE, path)
+        return self._checked(f'{{ {PRINT_INPUT}; }} <"$1"', path)
 
     def write_file(self, path: str, content: str) -> str:
         """Create or replace a text file."""
@@ -148,18 +148,18 @@ def _solution_calls(task: Task) -> str:
     folder = harbor.folder / "solution"
     if not (script := folder / "solve.sh").is_file():
         raise InputError(f"{script} is missing")
-    helpers = (path for path in sorted(folder.rglob("*")) if path.is_file() and path != script)
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
     calls = [
         (
             "write_file",
             {"path": f"/solution/{path.relative_to(folder).as_posix()}", "content": path.read_text("utf-8")},
         )
-        for path in helpers
+        for path in files
     ]
     exports = "".join(
         f"export {name}={shlex.quote(value)}\n" for name, value in harbor.config.solution.env.items()
     )
-    calls.append(("shell", {"command": exports + script.read_text("utf-8-sig")}))
+    calls.append(("shell", {"command": exports + "chmod -R +x /solution/* && /solution/solve.sh"}))
     return "\n".join(
         f"{OPEN}{json.dumps({'name': name, 'arguments': arguments})}{CLOSE}" for name, arguments in calls
     )

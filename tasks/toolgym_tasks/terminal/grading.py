@@ -13,6 +13,7 @@ from toolgym_tasks.terminal.machines import Machines
 MAX_ARTIFACT_BYTES = 256 * MIB
 _LOGS = "/logs/verifier"
 _SHOWN = 300
+_CLEAR_SECONDS = 60
 
 
 class _NoRewardError(Exception):
@@ -30,6 +31,8 @@ def grade(task: HarborTask, agents_machine: Machine, machines: Machines) -> Verd
         ]
         agents_machine.close()
         with closing(machines.for_verifier(task)) as machine:
+            # The image's own copies go first, or what the agent deleted would come back.
+            machine.run('rm -rf -- "$@"; mkdir -p "$PWD"', *sources, timeout=_CLEAR_SECONDS, user="0")
             for files in filter(None, artifacts):
                 machine.put(files)
             return _run_tests(task, machine, machines)
@@ -51,8 +54,8 @@ def _blame(task: HarborTask, machines: Machines, error: Exception) -> Verdict:
 def _run_tests(task: HarborTask, machine: Machine, machines: Machines) -> Verdict:
     verifier, tests = task.config.verifier, task.folder / "tests"
     if (tests / "test.sh").is_file() and not (verifier.is_separate and (tests / "Dockerfile").is_file()):
-        machine.reset_folder("/tests", tests)
-    machine.reset_folder(_LOGS)
+        machine.reset_folder("/tests", tests, mode=0o755)
+    machine.reset_folder(_LOGS, mode=0o755 if machine.is_root(verifier.user) else 0o777)
     environment = machines.expand(verifier.env)
     result = machine.run(
         "/tests/test.sh", timeout=verifier.timeout_sec, user=verifier.user, environment=environment

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from toolgym import InputError
+from toolgym_sandboxes import Result
 from toolgym_sandboxes.images import build_image
 from toolgym_sandboxes.machine import Machine, MachineSettings
 from toolgym_tasks.terminal.harbor import Environment, HarborTask
 
+_START_SECONDS = 60
 _HOST_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
@@ -44,8 +46,19 @@ class Machines:
     def for_agent(self, task: HarborTask) -> Machine:
         environment = task.config.environment
         machine = self._start(self._image(environment, task.folder / "environment"), environment)
-        for folder in ("/logs/agent", "/logs/artifacts"):
-            machine.reset_folder(folder)
+        user = task.config.agent.user
+        try:
+            for folder in ("/logs/agent", "/logs/artifacts", "/solution"):
+                machine.reset_folder(folder)
+            _require_success(
+                machine.run(":", timeout=_START_SECONDS, user=user), f"{task.folder}: agent.user {user}"
+            )
+            if machine.entrypoint:  # it sets things up, and then runs the command that it is given
+                result = machine.run('"$@"', *machine.entrypoint, "sh", "-c", ":", timeout=_START_SECONDS)
+                _require_success(result, f"{task.folder}: the image's ENTRYPOINT")
+        except BaseException:
+            machine.close()
+            raise
         return machine
 
     def for_verifier(self, task: HarborTask) -> Machine:
@@ -70,3 +83,8 @@ class Machines:
             environment=self.expand(environment.env),
         )
         return Machine(image, settings)
+
+
+def _require_success(result: Result, subject: str) -> None:
+    if result.exit_code:
+        raise InputError(f"{subject} cannot run a command: {result.limit or result.stdout.strip()[-200:]}")

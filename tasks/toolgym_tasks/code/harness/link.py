@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import json
 import socket
+import sys
+import threading
 import types
-from typing import Any, Callable, NoReturn
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator, NoReturn
 
+from .errors import build_error, error_class, require_error_class
 from .remote import OPERATIONS, Remote
-from .values import decode, encode
+from .values import MUTABLE, Copies, is_plain
 
 _MAX_MESSAGE = 2**27
-_MUTABLE = (list, dict, set, bytearray, collections.deque)
+_CONSOLE = {"stdin": sys, "stdout": sys, "stderr": sys, "input": builtins, "print": builtins}
 # Their attributes lead to the tests' code and variables.
 _OPAQUE = (
     types.ModuleType,
@@ -28,7 +33,10 @@ _to_json, _from_json = json.JSONEncoder().encode, json.JSONDecoder().decode
 
 
 class Link:
-    """`lost` is called if the other process ends or talks nonsense. No `except` in a test can hide that."""
+    """`lost` is called if the other process ends or talks nonsense. No `except` in a test can hide that.
+
+    A `guarded` link is the tests' end, whose objects keep their secrets.
+    """
 
     def __init__(self, connection: socket.socket, lost: Callable[[], NoReturn], guarded: bool) -> None:
         self.operations: dict[str, Callable[..., Any]] = {**OPERATIONS}
@@ -36,63 +44,64 @@ class Link:
         self._connection = connection
         self._lines = connection.makefile("rb")
         self._lost = lost
+        self._guarded = guarded
+        self._calling = threading.RLock()
         self._exported: dict[int, Any] = {}
         self._stand_ins: dict[int, Any] = {}
+        self._console = {name: getattr(owner, name) for name, owner in _CONSOLE.items()}
         if guarded:
-            self.operations.update(
-                getattr=_public(getattr), setattr=_public(setattr), plain=lambda _: (False, None)
-            )
-            self.operations.update(state=lambda _: True)
+            self.operations.update(getattr=_public(getattr), setattr=_public(setattr))
+            self.operations.update(plain=lambda _: (False, None), state=lambda _: True)
         else:
             self.operations.update(plain=_plain, state=_state)
 
     def ask(self, operation: str, *arguments: Any) -> Any:
-        self._send(["ask", operation, [self._encode(argument) for argument in arguments]])
-        return self.serve(arguments)
+        # Tests that capture what is printed, or supply what is typed, mean that for the solution too.
+        console = {name: getattr(owner, name) for name, owner in _CONSOLE.items() if self._guarded}
+        replaced = {name: value for name, value in console.items() if value is not self._console[name]}
+        with self._calling:
+            copies = Copies(self._refer, self._resolve)
+            self._send(["ask", operation, copies.encode((replaced, *arguments))])
+            kind, outcome = self.serve(copies)
+        if kind == "return":
+            return outcome
+        if isinstance(outcome, (StopIteration, StopAsyncIteration)) and operation != "next":
+            outcome = RuntimeError(f"it raised {type(outcome).__name__}")  # which would end a test's loop
+        self.last_raised = outcome
+        raise outcome
 
-    def serve(self, arguments: tuple[Any, ...] = ()) -> Any:
-        """Answer the other side until it replies to the call with these arguments."""
+    def serve(self, awaited: Copies | None = None) -> tuple[str, Any]:
+        """Answer the other side's calls until it replies to ours."""
         while True:
             try:
-                kind, subject, details = _from_json(self._lines.readline(_MAX_MESSAGE).decode())
-                if kind != "ask":
-                    outcome = self._outcome(kind, subject, details, arguments)
-                    break
-                operation, theirs = self.operations[subject], [self._decode(each) for each in details]
+                kind, subject, data = _from_json(self._lines.readline(_MAX_MESSAGE).decode())
+                if kind != "ask" and awaited:
+                    awaited.apply_changes(subject)
+                    outcome = awaited.decode(data)
+                    if kind != "return":
+                        require_error_class(type(outcome))
+                    return kind, outcome
+                copies = Copies(self._refer, self._resolve)
+                operation, (console, *arguments) = self.operations[subject], copies.decode(data)
             except Exception:  # noqa: BLE001  the message may be anything
                 self._lost()
-            self._answer(operation, theirs, details)
-        if kind == "raise":
-            self.last_raised = outcome
-            raise outcome
-        return outcome
+            with _replacing({} if self._guarded else console):
+                self._answer(operation, arguments, copies)
 
-    def _outcome(self, kind: str, subject: Any, changes: Any, arguments: tuple[Any, ...]) -> Any:
-        for place, content in changes:
-            _overwrite(arguments[place], self._decode(content))
-        outcome = arguments[subject] if kind == "argument" else self._decode(subject)
-        if kind == "raise" and not isinstance(outcome, Exception):
-            raise TypeError("only an exception can be raised")
-        return outcome
-
-    def _answer(self, operation: Callable[..., Any], arguments: list[Any], as_sent: list[Any]) -> None:
-        copies = [(place, each) for place, each in enumerate(arguments) if isinstance(each, _MUTABLE)]
-        mutable = [(place, each) for place, each in copies if as_sent[place][0] != "yours"]
+    def _answer(self, operation: Callable[..., Any], arguments: list[Any], copies: Copies) -> None:
+        before = copies.contents()
         try:
-            result = operation(*arguments)
-            same = [place for place, each in mutable if each is result]
-            if same:
-                reply = ["argument", same[0]]
-            elif (
-                operation is OPERATIONS["call"] and type(result) is arguments[0] and _has_own_methods(result)
-            ):
-                reply = ["return", self._refer(result)]
-            else:
-                reply = ["return", self._encode(result)]
+            kind, outcome = "return", operation(*arguments)
         except Exception as error:  # noqa: BLE001  it is raised in the caller
-            reply = ["raise", self._encode(error)]
-        now = [(place, self._encode(each)) for place, each in mutable]
-        self._send([*reply, [(place, content) for place, content in now if content != as_sent[place]]])
+            kind, outcome = "raise", error
+        is_new_instance = operation is OPERATIONS["call"] and type(outcome) is arguments[0]
+        try:
+            changes = copies.encode_changes(before)
+            keep_here = is_new_instance and _has_own_methods(outcome)
+            reply = [kind, changes, self._refer(outcome, copies) if keep_here else copies.encode(outcome)]
+        except (RecursionError, MemoryError) as error:
+            reply = ["raise", [], ["error", ["type", type(error).__name__], ["tuple"], ["dict"], ""]]
+        self._send(reply)
 
     def _send(self, message: list[Any]) -> None:
         try:
@@ -100,51 +109,45 @@ class Link:
         except OSError:
             self._lost()
 
-    def _encode(self, value: Any) -> Any:
-        return encode(value, self._refer)
-
-    def _decode(self, data: Any) -> Any:
-        return decode(data, self._resolve)
-
-    def _refer(self, value: Any) -> list[Any]:
+    def _refer(self, value: Any, copies: Copies) -> list[Any]:
         if isinstance(value, Remote):
             return ["yours", value._number]
         if isinstance(value, Exception):
             public = {name: item for name, item in vars(value).items() if not name.startswith("_")}
-            return ["error", *map(self._encode, (type(value), value.args, public))]
-        if isinstance(value, type) and "_number" in vars(value) and issubclass(value, Exception):
-            return ["yours", vars(value)["_number"]]
+            return ["error", *map(copies.encode, (type(value), value.args, public, str(value)))]
+        is_error_class = isinstance(value, type) and issubclass(value, Exception)
+        if is_error_class and "_number" in vars(value):
+            return ["yours", value._number]
         self._exported[id(value)] = value
-        if isinstance(value, type) and issubclass(value, Exception):  # `except` needs a real class
+        if is_error_class:
             base = next(each for each in value.__bases__ if issubclass(each, Exception))
-            return ["error class", id(value), value.__name__, self._encode(base)]
-        return ["mine", id(value)]
+            return ["error class", id(value), value.__module__, value.__name__, copies.encode(base)]
+        return ["coroutine" if isinstance(value, types.CoroutineType) else "mine", id(value)]
 
     def _resolve(self, tag: str, parts: list[Any]) -> Any:
         if tag == "yours":
             return self._exported[parts[0]]
         if tag == "error":
-            kind, arguments, attributes = parts
-            error = _error_class(kind).__new__(kind)
-            error.args = tuple(arguments)
-            vars(error).update({name: item for name, item in attributes.items() if not name.startswith("_")})
-            return error
+            return build_error(*parts)
         number = int(parts[0])
         if number not in self._stand_ins:
-            is_class = tag == "error class"
-            stand_in = (
-                type(parts[1], (_error_class(parts[2]),), {"_number": number})
-                if is_class
-                else Remote(self, number)
-            )
-            self._stand_ins[number] = stand_in
-        return self._stand_ins[number]
+            self._stand_ins[number] = error_class(*parts) if tag == "error class" else Remote(self, number)
+        return self._awaiting(self._stand_ins[number]) if tag == "coroutine" else self._stand_ins[number]
+
+    async def _awaiting(self, coroutine: Remote) -> Any:
+        return self.ask("await", coroutine)
 
 
-def _error_class(kind: Any) -> type[Exception]:
-    if not (isinstance(kind, type) and issubclass(kind, Exception)):
-        raise TypeError("not an exception class")
-    return kind
+@contextmanager
+def _replacing(console: dict[str, Any]) -> Iterator[None]:
+    saved = {name: getattr(_CONSOLE[name], name) for name in console}
+    for name, value in console.items():
+        setattr(_CONSOLE[name], name, value)
+    try:
+        yield
+    finally:
+        for name, value in saved.items():
+            setattr(_CONSOLE[name], name, value)
 
 
 def _public(access: Callable[..., Any]) -> Callable[..., Any]:
@@ -158,13 +161,13 @@ def _public(access: Callable[..., Any]) -> Callable[..., Any]:
 
 def _has_own_methods(value: Any) -> bool:
     """A test that makes a `Stack(list)` wants to call its methods, so it gets the object and not a copy."""
-    return isinstance(value, _MUTABLE) and type(value).__module__ not in ("builtins", "collections")
+    return isinstance(value, MUTABLE) and type(value).__module__ not in ("builtins", "collections")
 
 
 def _plain(value: Any) -> tuple[bool, Any]:
     if isinstance(value, (type({}.keys()), type({}.items()))):
         return True, set(value)
-    return (True, value) if isinstance(value, _MUTABLE) else (False, None)
+    return (True, value) if isinstance(value, MUTABLE) else (False, None)
 
 
 def _state(value: Any) -> Any:
@@ -174,17 +177,6 @@ def _state(value: Any) -> Any:
     if isinstance(value, (list, tuple, collections.deque)):
         return [_state(item) for item in value]
     if type(value).__module__ != "solution":
-        return value if encode(value, lambda _: []) != [] else repr(value)
+        return value if is_plain(value) else repr(value)
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
     return _state({**getattr(value, "__dict__", {}), **{name: getattr(value, name, None) for name in slots}})
-
-
-def _overwrite(original: Any, content: Any) -> None:
-    """Show the caller what the call did to its argument."""
-    if not all(isinstance(each, _MUTABLE) for each in (original, content)):
-        raise TypeError("only a container can change")
-    original.clear()
-    if isinstance(original, (dict, set)):
-        original.update(content)
-    else:
-        original.extend(content)

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import operator
+import os
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Callable
 
 if TYPE_CHECKING:
     from .link import Link
+
+
+@functools.lru_cache(maxsize=None)
+def _event_loop() -> Any:
+    return importlib.import_module("asyncio").new_event_loop()
+
 
 _UNARY: dict[str, Callable[..., Any]] = {
     **{each.__name__: each for each in (iter, next, len, reversed, str, repr, bool, int, float, abs)},
@@ -21,6 +31,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **_UNARY,
     **{name: getattr(operator, name) for name in (*_ARITHMETIC, *_ORDER)},
     "call": lambda target, keywords, *arguments: target(*arguments, **keywords),
+    "await": lambda coroutine: _event_loop().run_until_complete(coroutine),
+    "contains": lambda target, item: item in target,
     "getattr": getattr,
     "setattr": setattr,
     "eq": lambda first, second: bool(first == second),
@@ -28,7 +40,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 class Remote:
-    """It is never asked how it compares with a plain value, or what it contains: it could say anything."""
+    """It is never asked how it compares with a plain value, since it could say anything."""
 
     __slots__ = ("_link", "_number")
     _link: Link
@@ -51,7 +63,15 @@ class Remote:
         self._link.ask("setattr", self, name, value)
 
     def __contains__(self, item: Any) -> bool:
-        return any(each == item for each in self._link.ask("iter", self))
+        try:
+            members = self._link.ask("iter", self)
+        except TypeError:  # such as a trie. It is believed only if it does not also claim to hold noise.
+            noise = os.urandom(8).hex() if isinstance(item, str) else int.from_bytes(os.urandom(7), "big")
+            with suppress(TypeError):
+                if self._link.ask("contains", self, noise):
+                    return False
+            return bool(self._link.ask("contains", self, item))
+        return any(each == item for each in members)
 
     def __eq__(self, other: object) -> bool:
         if other is self:

@@ -9,6 +9,7 @@ import importlib.util
 import json
 import os
 import random
+import re
 import socket
 import sys
 import traceback
@@ -130,9 +131,12 @@ class _Tests:
     def _missing_name(self, name: str) -> Any:
         # Tests may count on the solution's `import math`. They get the real, unpatched module.
         module = "numpy" if name == "np" else name
-        used_as_module = any(f"{name}." in source for source, _ in self._job["steps"])
-        if used_as_module and importlib.util.find_spec(module):
-            return importlib.import_module(module)
+        source = "\n".join(source for source, _ in self._job["steps"])
+        attributes = re.findall(rf"(?<![\w.]){name}\.([A-Za-z_]\w*)", source)
+        if attributes and importlib.util.find_spec(module):
+            real = importlib.import_module(module)
+            if any(hasattr(real, attribute) for attribute in attributes):
+                return real
         try:
             return self._from_solution(name)
         except AttributeError:

@@ -8,10 +8,12 @@ import datetime
 import importlib
 from decimal import Decimal
 from fractions import Fraction
+from pathlib import Path, PurePath
 from typing import Any, Callable
 
 _AS_THEY_ARE = (type(None), bool, float, str)
 _LARGEST_JSON_INT = 2**63  # Python limits the length of decimal numbers, but not of hexadecimal ones
+MUTABLE = (list, dict, set, bytearray, collections.deque)
 
 
 def _pairs(mapping: dict[Any, Any]) -> list[Any]:
@@ -46,6 +48,7 @@ _FORMS: list[tuple[Any, ...]] = [
     (slice, lambda value: [value.start, value.stop, value.step], lambda parts: slice(*parts)),
     (Fraction, lambda value: [value.numerator, value.denominator], lambda parts: Fraction(*parts)),
     _as_text(Decimal, Decimal),
+    _as_text(PurePath, Path),
     _as_text(datetime.datetime, datetime.datetime.fromisoformat),
     _as_text(datetime.date, datetime.date.fromisoformat),
     _as_text(datetime.time, datetime.time.fromisoformat),
@@ -71,25 +74,72 @@ _ERRORS = {
 _SHARED_TYPES: dict[str, type] = {**_PLAIN_TYPES, **_ERRORS, "bool": bool, "NoneType": type(None)}
 
 
-def encode(value: Any, by_reference: Callable[[Any], list[Any]]) -> Any:
-    """Return `value` as JSON data, with `by_reference` for each part that is not plain."""
-    kind = type(value)
-    if kind in _AS_THEY_ARE or (kind is int and abs(value) < _LARGEST_JSON_INT):
-        return value
-    if kind.__module__ == "numpy" and hasattr(value, "tolist"):
-        plain = encode(value.tolist(), by_reference)
-        return ["ndarray", plain] if value.shape else plain
-    form = _take_apart(value)
-    return (
-        by_reference(value) if form is None else [form[0], *(encode(part, by_reference) for part in form[1])]
-    )
+class Copies:
+    """The values of one call. A container that appears twice is one container on the other side too.
 
+    `refer` and `resolve` handle the parts that are not plain.
+    """
 
-def decode(data: Any, by_reference: Callable[[str, list[Any]], Any]) -> Any:
-    if type(data) is not list:
+    def __init__(
+        self, refer: Callable[[Any, Copies], list[Any]], resolve: Callable[[str, list[Any]], Any]
+    ) -> None:
+        self._refer = refer
+        self._resolve = resolve
+        self._containers: list[Any] = []
+        self._numbers: dict[int, int] = {}
+
+    def encode(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _AS_THEY_ARE or (kind is int and abs(value) < _LARGEST_JSON_INT):
+            return value
+        if id(value) in self._numbers:
+            return ["again", self._numbers[id(value)]]
+        if kind.__module__ == "numpy" and hasattr(value, "tolist"):
+            plain = self.encode(value.tolist())
+            return ["ndarray", plain] if value.shape else plain
+        form = _take_apart(value)
+        if form is None:
+            return self._refer(value, self)
+        data = [form[0], *map(self.encode, form[1])]
+        self._remember(value)
         return data
-    tag, parts = data[0], [decode(part, by_reference) for part in data[1:]]
-    return _BUILDERS[tag](parts) if tag in _BUILDERS else by_reference(tag, parts)
+
+    def decode(self, data: Any) -> Any:
+        if type(data) is not list:
+            return data
+        tag, parts = data[0], [*map(self.decode, data[1:])]
+        if tag == "again":
+            return self._containers[parts[0]]
+        return self._remember(_BUILDERS[tag](parts)) if tag in _BUILDERS else self._resolve(tag, parts)
+
+    def contents(self) -> list[list[Any]]:
+        """What each container holds now, one level deep."""
+        return [_pairs(each) if isinstance(each, dict) else list(each) for each in self._containers]
+
+    def encode_changes(self, before: list[list[Any]]) -> list[Any]:
+        pairs = enumerate(zip(before, self.contents()))
+        changed = [(number, new) for number, (old, new) in pairs if [*map(id, old)] != [*map(id, new)]]
+        return [[number, [*map(self.encode, content)]] for number, content in changed]
+
+    def apply_changes(self, changes: list[Any]) -> None:
+        for number, data in changes:
+            container, content = self._containers[number], [*map(self.decode, data)]
+            container.clear()
+            if isinstance(container, dict):
+                for key, item in _from_pairs(content).items():
+                    container[key] = item
+            else:
+                (container.update if isinstance(container, set) else container.extend)(content)
+
+    def _remember(self, value: Any) -> Any:
+        if isinstance(value, MUTABLE):
+            self._numbers[id(value)] = len(self._containers)
+            self._containers.append(value)
+        return value
+
+
+def is_plain(value: Any) -> bool:
+    return type(value) in _AS_THEY_ARE or _take_apart(value) is not None
 
 
 def _take_apart(value: Any) -> tuple[str, list[Any]] | None:
