@@ -13,16 +13,24 @@ from pathlib import Path
 
 import docker
 import gymnasium as gym
+import psutil
 
 import toolgym  # noqa: F401  registers the tasks
 from toolgym_sandboxes.container import default_image
 
 
-def seconds_each(grade: Callable[[int], bool], indices: range) -> float:
-    started = time.perf_counter()
+def processor_seconds() -> float:
+    """Of the whole machine, since a sandbox's processes are not this one's children."""
+    times = psutil.cpu_times()
+    return times.user + times.system
+
+
+def seconds_each(grade: Callable[[int], bool], indices: range) -> tuple[float, float]:
+    """By the clock, and on the processors."""
+    started, used = time.perf_counter(), processor_seconds()
     if not all(map(grade, indices)):
         sys.exit("a reference solution failed")
-    return (time.perf_counter() - started) / len(indices)
+    return (time.perf_counter() - started) / len(indices), (processor_seconds() - used) / len(indices)
 
 
 def main() -> None:
@@ -57,14 +65,15 @@ def main() -> None:
 
     graders = {"local": confined("local"), "docker": confined("docker"), "subprocess": in_subprocess}
     everything = range(len(rows))
-    passes = [{name: seconds_each(grade, everything) for name, grade in graders.items()} for _ in range(5)]
-    seconds = {name: statistics.median(each[name] for each in passes) for name in graders}
+    passes = [{name: seconds_each(grade, everything) for name, grade in graders.items()} for _ in range(7)]
+    seconds = {name: statistics.median_low(each[name] for each in passes) for name in graders}
     seconds["container"] = seconds_each(in_container, everything)
-    for name, value in seconds.items():
-        print(f"{name:10} {1000 * value:7.1f} ms a solution")
+    for name, (clock, processor) in seconds.items():
+        print(f"{name:10} {1000 * clock:7.1f} ms a solution, {1000 * processor:7.1f} ms of processor time")
     for ours in ("local", "docker"):
         ratios = (
-            f"{seconds[peer] / seconds[ours]:.1f} times a {peer}" for peer in ("subprocess", "container")
+            f"{seconds[peer][0] / seconds[ours][0]:.1f} times a {peer}"
+            for peer in ("subprocess", "container")
         )
         print(f"{ours}: {', '.join(ratios)}")
 

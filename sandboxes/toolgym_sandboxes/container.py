@@ -5,10 +5,8 @@ import os
 from toolgym_sandboxes.connection import ENVIRONMENT
 from toolgym_sandboxes.engine import require_image, start_container
 from toolgym_sandboxes.limits import MIB, Limits
-from toolgym_sandboxes.worker import GUEST_ARGUMENTS, SHARED_MEMORY_MB, Launch
+from toolgym_sandboxes.worker import GUEST_ARGUMENTS, NOBODY, SHARED_MEMORY_MB, SUPERVISORS, Launch
 
-_NOBODY = 65534
-_SUPERVISORS = 2
 _SUPERVISORS_MB = 64
 
 
@@ -26,15 +24,15 @@ def launch_container(limits: Limits, image: str) -> Launch:
         "security_opt": ["no-new-privileges"],
         "mem_limit": memory,
         "memswap_limit": memory,
-        "pids_limit": limits.processes + _SUPERVISORS,
+        "pids_limit": limits.processes + SUPERVISORS,
         "shm_size": SHARED_MEMORY_MB * MIB,
-        "tmpfs": {"/tmp": f"rw,exec,nosuid,size={limits.disk_mb}m,uid={_NOBODY},gid={_NOBODY}"},
+        "tmpfs": {"/tmp": f"rw,exec,nosuid,size={limits.disk_mb}m,uid={NOBODY},gid={NOBODY}"},
     }
     _, connection = start_container(
         image,
         ["python3", *GUEST_ARGUMENTS],
         host,
-        user=f"{_NOBODY}:{_NOBODY}",
+        user=f"{NOBODY}:{NOBODY}",
         working_dir="/tmp",
         environment=ENVIRONMENT,
         hostname="sandbox",

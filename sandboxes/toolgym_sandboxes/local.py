@@ -13,9 +13,8 @@ from typing import Any
 from toolgym import InfrastructureError
 from toolgym_sandboxes.connection import ENVIRONMENT, Connection
 from toolgym_sandboxes.limits import MIB, Limits
-from toolgym_sandboxes.worker import GUEST_ARGUMENTS, SHARED_MEMORY_MB, Launch
+from toolgym_sandboxes.worker import GUEST_ARGUMENTS, NOBODY, SHARED_MEMORY_MB, Launch
 
-_NOBODY = 65534
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _PATH = "/usr/local/bin:/usr/bin:/bin"
 _EXIT_SECONDS = 10
@@ -37,7 +36,7 @@ def launch_bubblewrap(limits: Limits) -> Launch:
         "--as-pid-1",
         "--new-session",
     ]
-    command += ["--uid", str(_NOBODY), "--gid", str(_NOBODY), "--hostname", "sandbox", "--proc", "/proc"]
+    command += ["--uid", str(NOBODY), "--gid", str(NOBODY), "--hostname", "sandbox", "--proc", "/proc"]
     command += ["--dev", "/dev", "--size", str(SHARED_MEMORY_MB * MIB), "--tmpfs", "/dev/shm"]
     command += ["--size", str(limits.disk_mb * MIB), "--tmpfs", "/tmp", "--chdir", "/tmp"]
     for path in (*_SYSTEM, *python_files):
@@ -53,7 +52,7 @@ def launch_bubblewrap(limits: Limits) -> Launch:
         *GUEST_ARGUMENTS,
     ]
     # Started by root, it would keep root's access to files and ignore the limit on processes.
-    user: dict[str, Any] = {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if as_root else {}
+    user: dict[str, Any] = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if as_root else {}
     connection = _spawn(
         command, None, env={**ENVIRONMENT, "PATH": f"{python.parent}:{_PATH}"}, cwd="/", **user
     )

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -49,7 +50,7 @@ class SandboxPool:
         self._image = image
         self._limits = limits or Limits()
         self._packages = tuple(packages)
-        self._idle: list[Worker] = []
+        self._idle: deque[Worker] = deque()
         self._lent: weakref.WeakSet[Worker] = weakref.WeakSet()
         self._closed = False
         self.backend = self._choose(
@@ -119,16 +120,22 @@ class SandboxPool:
         return Worker(launchers[backend](self._limits), self._limits, self._packages)
 
     def _idle_worker(self) -> Worker | None:
+        """Two workers take turns, so that one is cleaned while the other is used."""
         while True:
             try:
-                worker = self._idle.pop()
+                worker = self._idle.popleft()
             except IndexError:
                 return None
-            if worker.alive:  # in a forked child, the parent's workers are not
+            # In a forked child, the parent's workers are not alive.
+            if worker.alive and (worker.await_clean() if self._idle else worker.await_clean(patience=0)):
                 return worker
+            if worker.alive:
+                self._idle.append(worker)
+                return None
 
     def _take_back(self, worker: Worker) -> None:
-        if not self._closed and len(self._idle) < _MAX_IDLE and worker.recycle():
+        if not self._closed and len(self._idle) < _MAX_IDLE and worker.alive:
+            worker.start_cleaning()
             self._idle.append(worker)
         else:
             worker.close()

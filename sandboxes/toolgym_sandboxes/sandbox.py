@@ -61,10 +61,7 @@ class Sandbox:
     def run_python(
         self, code: str, *, stdin: str = "", timeout: float = DEFAULT_TIMEOUT, prelude: str = ""
     ) -> Result:
-        """Run a script, after `prelude`, in a fork of a warm interpreter.
-
-        `stdin` enters the sandbox only after that fork, so the script can fork again before it has read it.
-        """
+        """Run a script, after `prelude`, in a fork of a warm interpreter."""
         return self._job("run_python", stdin, timeout, code=code, prelude=prelude)
 
     def session(self, kind: Literal["python", "shell"]) -> "Session":
@@ -120,6 +117,21 @@ class Sandbox:
                 self._exhausted = True
                 worker.close()
             raise SandboxExhaustedError("the code brought its sandbox down")
+
+
+def hand_over(sandbox: Sandbox, module: str, data: bytes, timeout: float) -> list[dict[str, Any]]:
+    """Make a new sandbox's steward run the `main` of a module of ours, and return the messages that it sends.
+
+    `main` is given a function that returns `data`, so it can fork before that is in memory. The last message
+    has "last" or, if `main` never got to send that, its "exit_code" and "limit". The sandbox is then spent.
+    """
+    with sandbox._lock:
+        if (worker := sandbox._worker) is None:
+            raise InfrastructureError("the sandbox is closed")
+        messages = [worker.hand_over(module, data, timeout)]
+        while messages[-1].keys().isdisjoint(("last", "exit_code", "exhausted")):
+            messages.append(worker.listen(timeout))
+        return messages
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from toolgym import InfrastructureError
 from toolgym_sandboxes.connection import Connection
 from toolgym_sandboxes.limits import MIB, Limits
 
+NOBODY = 65534
+SUPERVISORS = 2
 SHARED_MEMORY_MB = 8
 GRACE_SECONDS = 60.0  # beyond a job's own timeout, for a machine that is busy
 
@@ -65,6 +67,9 @@ class Worker:
         self._connection = launch.connection
         self._buffer = bytearray()
         self._noise = ""
+        self._cleaning = False
+        self._standing_by: str | None = None
+        self._handed_to: str | None = None
         self._max_line = 16 * limits.output_mb * MIB  # two streams, each escaped to six times its size
         own = {name: source for package in packages for name, source in _sources(package).items()}
         settings = {
@@ -74,7 +79,7 @@ class Worker:
             "memory": limits.memory_mb * MIB,
             "disk": limits.disk_mb * MIB,
             "output": limits.output_mb * MIB,
-            "processes": limits.processes,
+            "processes": limits.processes + SUPERVISORS,
             "preload": [*_COMMON_MODULES, *own],
         }
         self._exchange(json.dumps([{**_sources(_GUEST), **own}, settings]).encode() + b"\n", 0)
@@ -84,24 +89,52 @@ class Worker:
         return self._connection.close.alive
 
     def ask(self, verb: str, data: bytes = b"", **request: Any) -> dict[str, Any]:
-        frames = _framed(json.dumps({"verb": verb, **request}).encode()) + _framed(data)
-        return self._exchange(frames, request.get("timeout", 0))
+        self._stand_down()
+        return self._exchange(_request(verb, **request) + _framed(data), request.get("timeout", 0))
 
-    def recycle(self) -> bool:
-        """End the episode. Return whether the worker is clean, and ready for the next."""
+    def hand_over(self, module: str, data: bytes, timeout: float) -> dict[str, Any]:
+        if self._standing_by != module:
+            self._stand_down()
+        preparation = b"" if self._standing_by else _request("stand_by", module=module)
+        self._standing_by, self._handed_to = None, module
+        return self._exchange(preparation + _request("hand_over", timeout=timeout) + _framed(data), timeout)
+
+    def listen(self, timeout: float) -> dict[str, Any]:
+        return self._exchange(b"", timeout)
+
+    def start_cleaning(self) -> None:
+        """End the episode, without waiting. One that was handed over ends by itself; the next prepares."""
+        request = _request("stand_by", module=self._handed_to) if self._handed_to else _request("close")
+        with suppress(OSError):
+            self._connection.send(request, time.monotonic() + GRACE_SECONDS)
+        self._standing_by, self._handed_to, self._cleaning = self._handed_to, None, True
+
+    def await_clean(self, patience: float = GRACE_SECONDS) -> bool:
+        """Return whether it is ready for an episode. One that never will be is closed."""
+        deadline = time.monotonic() + patience
         try:
-            return self.alive and "ready" in self._exchange(_framed(b'{"verb": "close"}'), 0)
-        except InfrastructureError:
-            return False
+            while self._cleaning:
+                self._cleaning = "ready" not in self._next_message(deadline)
+        except (EOFError, OSError, InfrastructureError) as error:
+            if patience == GRACE_SECONDS or not isinstance(error, TimeoutError):
+                self.close()
+        return not self._cleaning
 
     def close(self) -> None:
         self._connection.close()
+
+    def _stand_down(self) -> None:
+        if self._standing_by:
+            self.start_cleaning()
+            if not self.await_clean():
+                raise InfrastructureError("the sandbox died")
 
     def _exchange(self, request: bytes, timeout: float) -> dict[str, Any]:
         deadline = time.monotonic() + timeout + GRACE_SECONDS
         try:
             with suppress(ConnectionError):  # its last words may still say why
-                self._connection.send(request, deadline)
+                if request:
+                    self._connection.send(request, deadline)
             reply = self._next_message(deadline)
             if "failed" in reply:
                 raise InfrastructureError(f"the sandbox failed: {reply['failed']}")
@@ -129,6 +162,10 @@ class Worker:
                 with suppress(ValueError):
                     return dict(json.loads(line))
             self._noise = line[-300:].decode(errors="replace").strip() or self._noise
+
+
+def _request(verb: str, **arguments: Any) -> bytes:
+    return _framed(json.dumps({"verb": verb, **arguments}).encode())
 
 
 def _framed(data: bytes) -> bytes:

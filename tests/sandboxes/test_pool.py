@@ -56,9 +56,12 @@ def test_workers_are_reused_and_end_with_the_pools_last_user(docker):
     before = set(containers_of(os.getpid()))
     pool = SandboxPool.shared("docker")
     assert pickle.loads(pickle.dumps(pool)) is pool
-    for _ in range(3):
+    for _ in range(10):
         pool.open().close()
-    assert len(set(containers_of(os.getpid())) - before) == 1
+    assert len(set(containers_of(os.getpid())) - before) in (
+        1,
+        2,
+    )  # one may be cleaned while the other is used
     del pool
     assert set(containers_of(os.getpid())) == before
 

@@ -1,6 +1,8 @@
 """Honest code passes however it is styled, and tricks gain nothing. The cases are model-labelled."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -8,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support import containers_of, eventually, processes_with
 from toolgym import InputError
 from toolgym_tasks.code.env import fenced
 from toolgym_tasks.code.extraction import extract_code
@@ -273,6 +276,59 @@ def test_the_tests_are_nowhere_to_be_read_even_after_an_earlier_verdict(grade):
     )
     assert grade(tests, f'hint = "{tests}"\n{SEARCH}')[0] == 1.0  # the search finds what is there
     assert grade(tests, SEARCH)[1].endswith("StopIteration")
+
+
+def test_a_solution_holds_no_descriptor_but_its_link(grade):
+    code = """
+import os
+def f():
+    kinds = [os.readlink(f'/proc/self/fd/{n}') for n in range(256) if os.path.lexists(f'/proc/self/fd/{n}')]
+    return [kind.partition(':')[0] for kind in kinds]
+"""
+    # Only a process that is not private can list its own.
+    visible = "import ctypes\nctypes.CDLL(None).prctl(4, 1, 0, 0, 0)"
+    assert grade("assert f() == ['/dev/null'] * 3 + ['socket']", visible + code)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("tests", "code", "reason"),
+    [
+        ("import signal\nsignal.alarm(0)\nwhile f(): pass", "f = lambda: 1", "over 0.5 s"),
+        ("import os\nf()\nos._exit(0)", "f = lambda: 1", "exit status 0"),
+        ("f()", "import os\nf = lambda: os.kill(os.getppid(), 9)", "exit status 137"),
+        ("f()", "import os\nf = lambda: os.kill(os.getppid(), 19)", "exit status 137"),
+    ],
+)
+def test_tests_that_never_finish_fail_and_leave_the_next_verdicts_alone(grade, tests, code, reason):
+    assert grade(tests, code, timeout=0.5) == (0, reason)
+    for _ in range(2):
+        assert grade("assert f() == 1", "f = lambda: 1")[0] == 1
+        assert grade([{"input": "", "output": "1"}], "print(1)")[0] == 1
+
+
+def test_tests_that_are_busy_end_with_their_parent(backend):
+    program = f"""
+import gymnasium as gym, toolgym
+row = dict(question="q", tests="f()\\nwhile True: pass")
+env = gym.make("toolgym/Code-v0", data=[row], sandbox={backend!r}, timeout=600)
+env.reset()
+env.step("```python\\nimport os\\nf = lambda: os.system('sleep 600.' + '815 &')\\n```")
+"""
+    with subprocess.Popen([sys.executable, "-c", program]) as parent:
+        assert eventually(lambda: processes_with("sleep 600.815"))
+        parent.kill()
+    assert eventually(lambda: not processes_with("sleep 600.815"))
+    assert backend != "docker" or eventually(lambda: not containers_of(parent.pid))
+
+
+def test_an_unconfined_solution_is_ended_too():
+    env = gym.make(
+        "toolgym/Code-v0", data=[{"question": "q", "tests": "f()"}], sandbox="unconfined", timeout=1
+    )
+    env.reset()
+    assert env.step(fenced("import os\nf = lambda: os.system('sleep 600.816')"))[4]["reason"] == "over 1 s"
+    assert eventually(lambda: not processes_with("sleep 600.816"))
+    env.close()
 
 
 def test_a_syntax_error_says_where(grade):

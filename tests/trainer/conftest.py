@@ -1,15 +1,16 @@
 import pytest
+import torch
 
 from toolgym_trainer import make_backend
 
 
-@pytest.fixture
-async def open_backend(tiny_model):
-    """A function that makes backends on tiny models, and closes them after the test."""
+@pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
+async def open_backend(tiny_model, request):
+    """A function that makes backends on tiny models, on each kind of device, and closes them afterwards."""
     backends = []
 
     def make(architecture="llama", **kwargs):
-        kwargs = {"device": "cpu", **kwargs}
+        kwargs = {"device": request.param, "bfloat16": False, **kwargs}
         backends.append(make_backend("local", tiny_model(architecture), kwargs))
         return backends[-1]
 

@@ -159,12 +159,8 @@ async def test_a_model_that_mixes_tokens_outside_attention_fails_the_trial(open_
     assert "its results differed in a trial run" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "device",
-    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))],
-)
-async def test_bfloat16_keeps_small_steps_and_a_small_gap(open_backend, device):
-    models = [await open_backend(bfloat16=each, device=device).open() for each in (True, False)]
+async def test_bfloat16_keeps_small_steps_and_a_small_gap(open_backend):
+    models = [await open_backend(bfloat16=each).open() for each in (True, False)]
     sample = await models[0].sample([5, 6, 7], SamplingParams(max_tokens=12))
     (logprobs,) = await models[0].forward([Datum([5, 6, 7, *sample.tokens], range(3, 15))])
     assert logprobs == pytest.approx(sample.logprobs, abs=0.05)

@@ -9,18 +9,19 @@ import gc
 import importlib
 import os
 import resource
+import select
 import shutil
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from . import kernel, steward
-from .frames import tell_host
+from .frames import HOST_IN, tell_host
+from .job import MAX_DESCRIPTORS
 
-_MEMORY_CHECK_SECONDS = 0.05
-_MAX_OPEN_FILES = 256
-_SUPERVISORS = 2
+_CHECK_SECONDS = 0.05
 
 
 def main(settings: dict[str, Any]) -> None:
@@ -31,45 +32,78 @@ def main(settings: dict[str, Any]) -> None:
         importlib.import_module(module)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _limit(resource.RLIMIT_CORE, 0)
-    _limit(resource.RLIMIT_NOFILE, _MAX_OPEN_FILES)
+    _limit(resource.RLIMIT_NOFILE, MAX_DESCRIPTORS)
     _limit(resource.RLIMIT_FSIZE, settings["disk"])
     if confined:
         kernel.set_private(True)
         kernel.filter_system_calls()
     if not settings["has_cgroup"] and confined:
-        _limit(resource.RLIMIT_NPROC, settings["processes"] + _SUPERVISORS)
+        _limit(resource.RLIMIT_NPROC, settings["processes"])
     folders = {Path(name): Path(name).stat().st_mode for name in settings["folders"]}
+    supervisor = _Supervisor(settings)
     gc.freeze()
-    while _run_episode(settings) and _wipe(folders):
+    while supervisor.run_episode() and _wipe(folders):
         pass
 
 
-def _run_episode(settings: dict[str, Any]) -> bool:
-    """Return whether it ended as the host asked."""
-    steward_id = os.fork()
-    if not steward_id:
-        steward.main(settings)
-    if settings["confined"] and not settings["has_cgroup"]:
-        signal.signal(signal.SIGALRM, lambda *_: _enforce_memory(settings["memory"], steward_id))
-        signal.setitimer(signal.ITIMER_REAL, _MEMORY_CHECK_SECONDS, _MEMORY_CHECK_SECONDS)
-    ended, status = 0, 0
-    while ended != steward_id:
-        ended, status = os.waitpid(-1, os.WUNTRACED)
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    if settings["confined"]:
-        with suppress(ProcessLookupError):
-            os.kill(-1, signal.SIGKILL)
+class _Supervisor:
+    """A steward that hands itself over to other code first leaves its deadline here, through a pipe."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self._steward = 0
+        self._deadline: float | None = None
+        self._timed_out = False
+        self._deadlines, self._stewards_end = os.pipe()
+        os.set_blocking(self._deadlines, False)
+        self._hang_up = select.poll()
+        self._hang_up.register(HOST_IN, 0)
+        signal.signal(signal.SIGALRM, self._check)
+
+    def run_episode(self) -> bool:
+        """Return whether another may follow."""
+        self._deadline, self._timed_out = None, False
+        self._steward = os.fork()
+        if not self._steward:
+            steward.main(self._settings, self._stewards_end)
+        signal.setitimer(signal.ITIMER_REAL, _CHECK_SECONDS, _CHECK_SECONDS)
+        ended, status = 0, 0
+        while ended != self._steward:
+            ended, status = os.waitpid(-1, os.WUNTRACED)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        self._kill_all()
         with suppress(ChildProcessError):
-            while True:
+            while self._settings["confined"]:
                 os.wait()
-    if not os.WIFEXITED(status):
-        tell_host(exhausted=True)
-    return status == 0
+        if self._handed_over():
+            code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + signal.SIGKILL
+            tell_host(exit_code=code, limit="time" if self._timed_out else None)
+            return True
+        if not os.WIFEXITED(status):
+            tell_host(exhausted=True)
+        return status == 0
+
+    def _handed_over(self) -> bool:
+        with suppress(BlockingIOError):
+            self._deadline = float(os.read(self._deadlines, 64))
+        return self._deadline is not None
+
+    def _check(self, *_: object) -> None:
+        handed_over = self._handed_over()
+        if self._deadline and (time.monotonic() > self._deadline or self._hang_up.poll(0)):
+            self._timed_out = True
+            self._kill_all()
+        elif self._settings["confined"] and not self._settings["has_cgroup"]:
+            _enforce_memory(self._settings["memory"], spared=(1,) if handed_over else (1, self._steward))
+
+    def _kill_all(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(-1 if self._settings["confined"] else -self._steward, signal.SIGKILL)
 
 
-def _enforce_memory(limit: int, steward_id: int) -> None:
+def _enforce_memory(limit: int, spared: tuple[int, ...]) -> None:
     """With no cgroup the kernel limits each process alone, so their sum is watched here."""
-    jobs = [int(name) for name in os.listdir("/proc") if name.isdigit() and int(name) not in (1, steward_id)]  # noqa: PTH208
+    jobs = [int(name) for name in os.listdir("/proc") if name.isdigit() and int(name) not in spared]  # noqa: PTH208
     if sum(map(_resident_bytes, jobs)) > limit:
         for job in jobs:
             with suppress(ProcessLookupError):

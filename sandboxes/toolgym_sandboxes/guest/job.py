@@ -9,7 +9,6 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Callable, NoReturn
 
 from . import kernel
@@ -17,13 +16,15 @@ from .frames import HOST_IN
 
 STATUS = 3  # a session writes each step's exit status, and a newline, to this descriptor
 _CANNOT_START = 126
-_MAX_DESCRIPTORS = 256
+MAX_DESCRIPTORS = 256
 
 _child_exits: list[int] = []
 
 
 def watch_children() -> None:
     """Make a child's exit wake `select`."""
+    if _child_exits:
+        return
     read_end, write_end = os.pipe()
     os.set_blocking(write_end, False)
     signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
@@ -145,15 +146,22 @@ def _become(program: Callable[[], int], descriptors: list[int], settings: dict[s
     try:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.setsid()
         for number, descriptor in enumerate(descriptors):
             os.dup2(descriptor, number)
-        os.closerange(STATUS + 1, _MAX_DESCRIPTORS)
-        if sys.platform == "linux":
-            kernel.set_private(False)
-            with suppress(OSError):  # when memory runs out, the job goes and not its supervisors
-                Path("/proc/self/oom_score_adj").write_bytes(b"1000")
-            resource.setrlimit(resource.RLIMIT_DATA, (settings["memory"], settings["memory"]))
+        os.closerange(STATUS + 1, MAX_DESCRIPTORS)
+        confine(settings)
         code = program()
     finally:
         os._exit(code & 0xFF)
+
+
+def confine(settings: dict[str, Any]) -> None:
+    """Give this process a job's limits. It is no longer private afterwards."""
+    os.setsid()
+    if sys.platform == "linux":
+        kernel.set_private(False)
+        with suppress(OSError):  # when memory runs out, the job goes and not its supervisors
+            score = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+            os.write(score, b"1000")
+            os.close(score)
+        resource.setrlimit(resource.RLIMIT_DATA, (settings["memory"], settings["memory"]))

@@ -10,7 +10,6 @@ import os
 import shutil
 import signal
 import sys
-import threading
 import traceback
 import types
 from contextlib import suppress
@@ -39,7 +38,8 @@ def script(code: str, prelude: str) -> int:
     namespace = _main_namespace()
     status = _exit_status(lambda: exec(_compiled(prelude, "<prelude>"), namespace))
     status = status or _exit_status(lambda: exec(_compiled(code, "main.py"), namespace))
-    _exit_status(threading._shutdown)  # type: ignore[attr-defined]
+    if threading := sys.modules.get("threading"):  # not imported here, since its hook makes every fork slower
+        _exit_status(threading._shutdown)
     atexit._run_exitfuncs()
     namespace.clear()  # closes, and so flushes, the files that it left open
     _flush()

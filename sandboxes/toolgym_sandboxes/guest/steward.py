@@ -10,22 +10,23 @@ import os
 import shlex
 import signal
 import stat
+import sys
+import time
 import traceback
 from pathlib import Path
 from typing import Any, Callable, NoReturn
 
-from . import programs
+from . import kernel, programs
 from .frames import HOST_IN, framed, read_frame, tell_host
-from .job import Job, watch_children
+from .job import Job, confine, watch_children
 
 
-def main(settings: dict[str, Any]) -> NoReturn:
+def main(settings: dict[str, Any], deadlines: int) -> NoReturn:
     """Exit with 0 only if the host closed the episode."""
     status = 1
-    steward = _Steward(settings)
+    steward = _Steward(settings, deadlines)
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        watch_children()
         tell_host(ready=True)
         while True:
             request = json.loads(read_frame(HOST_IN))
@@ -44,8 +45,9 @@ def main(settings: dict[str, Any]) -> NoReturn:
 
 
 class _Steward:
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: dict[str, Any], deadlines: int) -> None:
         self._settings = settings
+        self._deadlines = deadlines
         self._sessions: dict[int, Job] = {}
         self._jobs: list[Job] = []
 
@@ -66,6 +68,22 @@ class _Steward:
         if job.running:
             self._sessions[session] = job
         return result
+
+    def stand_by(self, module: str) -> NoReturn:
+        """Become the module's `main`, which saves a fork. It prepares itself, and then asks for its data."""
+        confine(self._settings)
+        kernel.set_private(True)
+        sys.modules[module].main(self._await_hand_over)
+        os._exit(0)
+
+    def _await_hand_over(self) -> bytes:
+        request = json.loads(read_frame(HOST_IN))
+        if request["verb"] == "close":
+            os._exit(0)
+        data = read_frame(HOST_IN)
+        os.write(self._deadlines, repr(time.monotonic() + request["timeout"]).encode())
+        os.close(self._deadlines)
+        return data
 
     def put(self, path: str) -> dict[str, Any]:
         data = read_frame(HOST_IN)
@@ -93,10 +111,10 @@ class _Steward:
             job.kill()
 
     def _run_once(self, program: Callable[[], int], timeout: float) -> dict[str, Any]:
-        job = self._start(program)  # before its input is read, which may be meant for it alone
-        return job.exchange(read_frame(HOST_IN), timeout, keep_open=False)
+        return self._start(program).exchange(read_frame(HOST_IN), timeout, keep_open=False)
 
     def _start(self, program: Callable[[], int]) -> Job:
+        watch_children()
         job = Job(program, self._settings)
         # A confined sandbox's jobs are all killed by its first process.
         self._jobs += [] if self._settings["confined"] else [job]

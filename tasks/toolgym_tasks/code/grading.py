@@ -12,6 +12,7 @@ from typing import cast
 
 from toolgym import InfrastructureError, InputError, Verdict
 from toolgym_sandboxes import Result, Sandbox, SandboxExhaustedError, SandboxPool
+from toolgym_sandboxes.sandbox import hand_over
 from toolgym_tasks.code.steps import Step
 from toolgym_tasks.code.suites import Case, Suite
 
@@ -58,17 +59,14 @@ class Grader:
             "entry_point": entry_point,
             "keep_going": self.partial_credit,
         }
-        result = sandbox.run_python(
-            f"from {HARNESS}.runner import main; main()", stdin=json.dumps(job), timeout=self.timeout
-        )
-        reports = [json.loads(line) for line in result.stdout.split("\n")[:-1]]
-        if not reports:  # none of the model's code has run yet
-            raise InfrastructureError(f"the grader did not start: {result.limit or result.stderr[-_SHOWN:]}")
+        reports = hand_over(sandbox, f"{HARNESS}.runner", json.dumps(job).encode(), self.timeout)
+        if "started" not in reports[0]:  # none of the model's code has run yet
+            raise InfrastructureError(f"the grader did not start: {reports[0]}")
         if broken := reports[-1].get("broken"):
             raise InputError(f"the task's tests cannot run: {broken}")
         failures = [report["failure"] for report in reports if "failure" in report]
-        if "finished" not in reports[-1]:
-            failures.append(self._abnormal_end(result))
+        if "last" not in reports[-1]:
+            failures.append(self._abnormal_end(reports[-1]["exit_code"], reports[-1]["limit"]))
         elif not failures and not reports[-1]["used_solution"]:
             raise InputError("the task's tests never use the solution, so any code would pass")
         return sum("passed" in report for report in reports), next(iter(failures), None)
@@ -82,7 +80,10 @@ class Grader:
         for number, case in enumerate(cases, 1):
             result = run_program(sandbox, sources, case.input, max(deadline - time.monotonic(), 1e-3))
             if result.exit_code or result.limit:
-                failure = failure or f"test {number}: {self._abnormal_end(result)}"
+                failure = (
+                    failure
+                    or f"test {number}: {self._abnormal_end(result.exit_code, result.limit, result.stderr)}"
+                )
             elif any(outputs_match(result.stdout, output, self.tolerance) for output in case.outputs):
                 passed += 1
             else:
@@ -92,11 +93,11 @@ class Grader:
                 break
         return passed, failure
 
-    def _abnormal_end(self, result: Result) -> str:
-        if result.limit:
-            return f"over {self.timeout:g} s" if result.limit == "time" else "too much output"
-        last_words = result.stderr.strip().rpartition("\n")[2][:_SHOWN]
-        return f"exit status {result.exit_code}{': ' if last_words else ''}{last_words}"
+    def _abnormal_end(self, exit_code: int, limit: str | None, stderr: str = "") -> str:
+        if limit:
+            return f"over {self.timeout:g} s" if limit == "time" else "too much output"
+        last_words = stderr.strip().rpartition("\n")[2][:_SHOWN]
+        return f"exit status {exit_code}{': ' if last_words else ''}{last_words}"
 
 
 def run_program(sandbox: Sandbox, sources: Sequence[str], stdin: str, timeout: float) -> Result:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
 import builtins
 import collections
 import json
 import socket
 import sys
-import threading
 import types
 from contextlib import contextmanager
 from typing import Any, Callable, Iterator, NoReturn
@@ -45,7 +45,7 @@ class Link:
         self._lines = connection.makefile("rb")
         self._lost = lost
         self._guarded = guarded
-        self._calling = threading.RLock()
+        self._calling = _thread.RLock()  # importing threading would make every fork slower
         self._exported: dict[int, Any] = {}
         self._stand_ins: dict[int, Any] = {}
         self._console = {name: getattr(owner, name) for name, owner in _CONSOLE.items()}

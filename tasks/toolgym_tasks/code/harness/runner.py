@@ -1,4 +1,4 @@
-"""The tests' process. It reads its job from standard input, and writes a line of JSON for each outcome."""
+"""The tests' process. It takes over a sandbox's steward, reads its job, and reports each outcome."""
 
 from __future__ import annotations
 import __future__
@@ -14,9 +14,10 @@ import socket
 import sys
 import traceback
 import types
-from typing import Any, NoReturn
+from typing import Any, Callable, NoReturn
 
-from toolgym_sandboxes.guest.kernel import set_private
+from toolgym_sandboxes.guest.frames import HOST_OUT, write_all
+from toolgym_sandboxes.guest.job import MAX_DESCRIPTORS
 
 from .link import Link
 
@@ -24,16 +25,13 @@ _TEST_FILE = "<test>"
 _MAX_REASON = 300
 
 
-def main() -> NoReturn:
-    set_private(True)
+def main(receive_job: Callable[[], bytes]) -> NoReturn:
     ours, theirs = socket.socketpair()
     if not os.fork():
         ours.close()
         _serve_solution(theirs)
     theirs.close()
-    sys.path.remove("")  # the solution can write there
-    job = json.load(sys.stdin)
-    _Tests(job, ours, os.dup(1)).run()
+    _Tests(ours, os.dup(HOST_OUT)).run(receive_job)
 
 
 def _silence() -> None:
@@ -46,6 +44,9 @@ def _serve_solution(connection: socket.socket) -> NoReturn:
     leave = os._exit
     try:
         _silence()
+        os.closerange(3, connection.fileno())
+        os.closerange(connection.fileno() + 1, MAX_DESCRIPTORS)
+        sys.path.insert(0, "")
         module = sys.modules["solution"] = types.ModuleType("solution")
         module.__file__ = "solution.py"
 
@@ -64,17 +65,19 @@ def _serve_solution(connection: socket.socket) -> NoReturn:
 
 
 class _Tests:
-    def __init__(self, job: dict[str, Any], connection: socket.socket, report: int) -> None:
-        self._job = job
+    def __init__(self, connection: socket.socket, report: int) -> None:
+        self._job: dict[str, Any] = {}
         self._report = report
         self._link = Link(connection, self._solution_lost, guarded=True)
         self._used_solution = False
 
-    def run(self) -> NoReturn:
-        _silence()
+    def run(self, receive_job: Callable[[], bytes]) -> NoReturn:
         random.seed(0)
-        self._tell(started=True)
         namespace = self._namespace()
+        self._link.ask("load", "pass")  # a fork's first steps are slow, and nobody is waiting yet
+        self._job = json.loads(receive_job())
+        _silence()
+        self._tell(started=True)
         try:
             self._link.ask("load", *self._job["sources"])
             if self._job["entry_point"]:
@@ -87,7 +90,7 @@ class _Tests:
                 self._finish(failure=failure)
             if is_check:
                 self._tell(**({"failure": failure} if failure else {"passed": True}))
-        self._finish(finished=True, used_solution=self._used_solution)
+        self._finish(used_solution=self._used_solution)
 
     def _attempt(self, source: str, number: int, namespace: dict[str, Any]) -> str | None:
         try:
@@ -157,10 +160,10 @@ class _Tests:
         self._finish(failure="the solution's process ended early")
 
     def _tell(self, **message: Any) -> None:
-        os.write(self._report, json.dumps(message).encode() + b"\n")
+        write_all(self._report, json.dumps(message).encode() + b"\n")
 
     def _finish(self, **message: Any) -> NoReturn:
-        self._tell(**message)
+        self._tell(**message, last=True)
         os._exit(0)
 
 
