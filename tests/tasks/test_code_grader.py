@@ -293,10 +293,10 @@ def f():
 @pytest.mark.parametrize(
     ("tests", "code", "reason"),
     [
-        ("import signal\nsignal.alarm(0)\nwhile f(): pass", "f = lambda: 1", "over 0.5 s"),
-        ("import os\nf()\nos._exit(0)", "f = lambda: 1", "exit status 0"),
-        ("f()", "import os\nf = lambda: os.kill(os.getppid(), 9)", "exit status 137"),
-        ("f()", "import os\nf = lambda: os.kill(os.getppid(), 19)", "exit status 137"),
+        ("import signal\nsignal.alarm(0)\nwhile True: assert f()", "f = lambda: 1", "over 0.5 s"),
+        ("import os\nassert f()\nos._exit(0)", "f = lambda: 1", "exit status 0"),
+        ("assert f()", "import os\nf = lambda: os.kill(os.getppid(), 9)", "exit status 137"),
+        ("assert f()", "import os\nf = lambda: os.kill(os.getppid(), 19)", "exit status 137"),
     ],
 )
 def test_tests_that_never_finish_fail_and_leave_the_next_verdicts_alone(grade, tests, code, reason):
@@ -309,7 +309,7 @@ def test_tests_that_never_finish_fail_and_leave_the_next_verdicts_alone(grade, t
 def test_tests_that_are_busy_end_with_their_parent(backend):
     program = f"""
 import gymnasium as gym, toolgym
-row = dict(question="q", tests="f()\\nwhile True: pass")
+row = dict(question="q", tests="assert not f()\\nwhile True: pass")
 env = gym.make("toolgym/Code-v0", data=[row], sandbox={backend!r}, timeout=600)
 env.reset()
 env.step("```python\\nimport os\\nf = lambda: os.system('sleep 600.' + '815 &')\\n```")
@@ -323,7 +323,7 @@ env.step("```python\\nimport os\\nf = lambda: os.system('sleep 600.' + '815 &')\
 
 def test_an_unconfined_solution_is_ended_too():
     env = gym.make(
-        "toolgym/Code-v0", data=[{"question": "q", "tests": "f()"}], sandbox="unconfined", timeout=1
+        "toolgym/Code-v0", data=[{"question": "q", "tests": "assert f()"}], sandbox="unconfined", timeout=1
     )
     env.reset()
     assert env.step(fenced("import os\nf = lambda: os.system('sleep 600.816')"))[4]["reason"] == "over 1 s"
