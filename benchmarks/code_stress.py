@@ -12,7 +12,7 @@ import psutil
 
 from toolgym_agent import Reply, rollout
 from toolgym_sandboxes.engine import LABEL, engine
-from toolgym_tasks.code.env import fenced
+from toolgym_tasks.fences import fenced
 
 HOSTILE = [
     "while True: pass",

@@ -9,9 +9,10 @@ from typing import Any
 import gymnasium as gym
 
 from toolgym.chat.calls import ToolCall, read_calls
-from toolgym.chat.messages import Action, Message, is_message, transcript, well_formed
+from toolgym.chat.messages import Action, Message, transcript, well_formed
 from toolgym.chat.spaces import MessagesSpace, ReplySpace
-from toolgym.data.load import Data, load_rows
+from toolgym.data.fields import Columns, load_fields, own_prompt
+from toolgym.data.load import Data
 from toolgym.data.sources import SPLITS, Generated, Row, Rows
 from toolgym.data.task import Task
 from toolgym.errors import InputError, require_count
@@ -40,6 +41,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
 
     Args:
         data: Rows, a path or a hub id; or a function `(rng, split)` that makes one row.
+        columns: For each field, such as `question`, the column that holds it.
         verifier: A function `(response, task)` giving a bool, a number or a `Verdict`. It may be async.
         tools: Typed functions that the model may call. They may be async.
         solution: A function of the task giving a response that deserves full reward.
@@ -55,6 +57,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
         self,
         data: Data,
         *,
+        columns: Columns | None = None,
         verifier: Verifier | None = None,
         tools: Iterable[Callable[..., Any]] = (),
         solution: Callable[[Task], str] | None = None,
@@ -81,10 +84,11 @@ class ChatEnv(gym.Env[list[Message], Action]):
         self._toolbox = Toolbox(tools, require_count("max_tool_output", max_tool_output))
         self._tasks: Rows | Generated
         if callable(data):
+            if columns:
+                raise InputError("columns applies only to data, not to generated tasks")
             self._tasks = Generated(data, split, self.read_row)
         else:
-            self._tasks = load_rows(data, split).read_with(self.read_row)
-            self._tasks.require_in_all_or_none("answer")  # a verifier would miss it only mid-run
+            self._tasks = load_fields(data, columns, split).read_with(self.read_row)
         self._next_row = 0
         self._turns_taken = 0
         self._running = False
@@ -108,7 +112,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
 
     @classmethod
     def read_row(cls, row: Task) -> Row:
-        """Check a row and return its task's fields. Every row passes through when the env is made."""
+        """Check a row and return its task's fields. The first 10,000 pass through when the env is made."""
         if cls.begin is ChatEnv.begin:
             _opening(row)
         return row
@@ -232,11 +236,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
 
 
 def _opening(task: Task) -> str | list[Message]:
-    if "question" in task or not isinstance(prompt := task.get("prompt"), list):
-        return task.text("question", "prompt")
-    if not prompt or not all(map(is_message, prompt)):
-        raise InputError(f"{task.origin}: 'prompt' must be text, or messages with a role and text content")
-    return prompt
+    return own_prompt(task) or task.text("question", "prompt")
 
 
 def _as_message(action: Action) -> Message:

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from toolgym.data.load import load_rows
+from toolgym.data.load import share_rows
 from toolgym.errors import InputError, describe, suggestion
 from toolgym.vector.env import ChatVectorEnv
 
@@ -38,8 +38,7 @@ def register(
         max_episode_steps: For Gymnasium's `TimeLimit` wrapper.
         **kwargs: The env's default arguments, such as `data`, `verifier` and `tools`.
     """
-    if isinstance(kwargs.get("data"), list | tuple):
-        kwargs["data"] = load_rows(kwargs["data"])  # or Gymnasium would copy the rows for every env
+    share_rows(kwargs)
     gym.register(
         id,
         entry_point,

@@ -1,16 +1,51 @@
 """A Python interpreter as a tool, whose variables last for one episode."""
 
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from toolgym_sandboxes import Sandbox, SandboxExhaustedError, Session
+from toolgym import ChatEnv
+from toolgym.data.load import Data
+from toolgym.errors import require_flag
+from toolgym_sandboxes import Limits, Sandbox, SandboxExhaustedError, Session
 from toolgym_tasks.sandboxing import Sandboxes, show_result
 
 _TIMEOUT = 10.0
 _STATE_LOST = "[the interpreter was restarted, so its variables are gone]"
 
 
-class PythonTool:
-    """Give the model `python`, and call `end_episode` after each episode. A sandbox opens on first use."""
+class PythonToolEnv(ChatEnv):
+    """With `python=True`, the model gets an interpreter, confined as `sandbox`, `image` and `limits` say."""
+
+    def __init__(
+        self,
+        data: Data,
+        *,
+        python: bool = False,
+        sandbox: str = "auto",
+        image: str | None = None,
+        limits: Limits | Mapping[str, int] | None = None,
+        tools: Iterable[Callable[..., Any]] = (),
+        **kwargs: Any,
+    ) -> None:
+        self._interpreter = (
+            _Interpreter(Sandboxes(sandbox, image, limits)) if require_flag("python", python) else None
+        )
+        super().__init__(
+            data, tools=[*tools, *([self._interpreter.python] if self._interpreter else [])], **kwargs
+        )
+
+    def end(self) -> None:
+        if self._interpreter:
+            self._interpreter.end_episode()
+
+    def close(self) -> None:
+        super().close()
+        if self._interpreter:
+            self._interpreter.sandboxes.release()
+
+
+class _Interpreter:
+    """A sandbox opens on first use."""
 
     def __init__(self, sandboxes: Sandboxes) -> None:
         self.sandboxes = sandboxes

@@ -49,7 +49,7 @@ def test_a_file_as_people_save_it_gives_the_same_rows(tmp_path, name, content):
         ("a.jsonl", '{"question": "é"}'.encode("cp1252"), "not UTF-8"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:40], "cannot read"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:12] + b"\xff" * 40, "cannot read"),
-        ("a.xlsx", b"PK", "must be JSON Lines or JSON"),
+        ("a.xlsx", b"PK", "must end in .jsonl"),
     ],
     ids=range(11),
 )

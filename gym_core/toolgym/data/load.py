@@ -2,42 +2,65 @@
 
 import functools
 import gzip
-import json
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
-from toolgym.data.sources import Row, RowGenerator, Rows, as_task
+from toolgym.data.delimited_rows import read_delimited
+from toolgym.data.json_rows import read_json
+from toolgym.data.sources import Row, RowGenerator, Rows, as_task, numbered
 from toolgym.data.task import Task
 from toolgym.errors import InputError, describe
 
-Data = str | os.PathLike[str] | Iterable[Row] | RowGenerator
+Table = str | os.PathLike[str] | Iterable[Row]
+Data = Table | RowGenerator
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(?::(?P<config>[\w.-]+))?")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|gz|csv|tsv|parquet|txt|xlsx?)", re.IGNORECASE)
-_SPACE = re.compile(r"\s*")
 
 
-def load_rows(data: str | os.PathLike[str] | Iterable[Row], split: str = "train") -> Rows:
+def load_rows(data: Table, split: str = "train", expected_names: Iterable[str] = ()) -> Rows:
     """Return the rows of a list, a file or a hub data set. Only the hub has splits to choose from."""
+    if isinstance(data, str | os.PathLike):
+        return _load_named(os.fspath(data), split, frozenset(name.lower() for name in expected_names))
+    return _in_memory(data, "data")
+
+
+def share_rows(arguments: MutableMapping[str, Any]) -> None:
+    """Read an env's rows in place, once, or Gymnasium would copy them for every env."""
+    for name in ("data", "corpus"):
+        if isinstance(rows := arguments.get(name), Iterable) and not isinstance(rows, str | Mapping):
+            arguments[name] = _in_memory(rows, name)
+
+
+def _in_memory(data: Any, name: str) -> Rows:
     if isinstance(data, Rows):
         return data
-    if isinstance(data, str | os.PathLike):
-        return _load_named(os.fspath(data), split)
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
-        raise InputError(f"data must be a list of rows, a path or a hub id, not {type(data).__name__}")
-    return Rows((as_task(row, f"data[{index}]") for index, row in enumerate(data)), "data")
+        raise InputError(f"{name} must be a list of rows, a path or a hub id, not {type(data).__name__}")
+    if hasattr(data, "column_names") and hasattr(data, "select"):
+        return Rows(_of_dataset(data, name), name)
+    if hasattr(data, "itertuples"):  # a pandas frame would give its column names
+        data = data.to_dict("records")
+    rows = ({"text": row} if name == "corpus" and isinstance(row, str) else row for row in data)
+    return Rows((as_task(row, f"{name}[{index}]") for index, row in enumerate(rows)), name)
 
 
-def _load_named(name: str, split: str) -> Rows:
+def _of_dataset(data: Any, name: str) -> Iterable[Task]:
+    from toolgym.data.arrow_rows import ArrowRows
+
+    table = data.with_format("arrow")[:] if hasattr(data, "with_format") else data
+    return numbered(ArrowRows(table), name)
+
+
+def _load_named(name: str, split: str, expected_names: frozenset[str]) -> Rows:
     path = Path(name).expanduser()
     if path.is_file():
-        status = path.stat()
-        return _load_file(name, path.resolve(), (status.st_mtime_ns, status.st_size))
+        return _load_file(name, path.absolute(), file_revision(path), expected_names)
     if path.is_dir():
         raise InputError(f"{name} is a folder; name a data file in it")
     if (hub_id := _HUB_ID.fullmatch(name)) and not _FILE_NAME.fullmatch(name):
@@ -45,38 +68,35 @@ def _load_named(name: str, split: str) -> Rows:
     raise InputError(f"there is no data file {name}")
 
 
+def file_revision(path: Path) -> tuple[int, ...]:
+    """What changes when a file does."""
+    status = path.stat()
+    return status.st_mtime_ns, status.st_ctime_ns, status.st_size
+
+
 @functools.lru_cache(maxsize=16)
-def _load_file(name: str, path: Path, revision: tuple[int, int]) -> Rows:
-    if not name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES):
-        raise InputError(f"{name}: data files must be JSON Lines or JSON (.jsonl, .json, or either as .gz)")
-    opener = gzip.open if name.lower().endswith(".gz") else open
+def _load_file(name: str, path: Path, revision: tuple[int, ...], expected_names: frozenset[str]) -> Rows:
+    suffix = Path(name.lower().removesuffix(".gz")).suffix
+    if suffix not in _FORMATS:
+        raise InputError(f"{name}: a data file's name must end in {', '.join(_FORMATS)}, with or without .gz")
+    opener: Any = gzip.open if name.lower().endswith(".gz") else open
     try:
+        if suffix == ".parquet":
+            from toolgym.data.arrow_rows import read_parquet  # pyarrow is slow to import
+
+            with opener(path, "rb") as file:
+                return Rows(numbered(read_parquet(file, name), name), name, file=path)
         with opener(path, "rt", encoding="utf-8-sig") as file:
-            text = file.read()
+            is_json = "json" in suffix
+            tasks = read_json(file, name) if is_json else read_delimited(file, name, expected_names)
+            return Rows(tasks, name, file=path)
     except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 text; save it as UTF-8") from error
+        advice = (
+            "it is damaged, or not UTF-8 text" if opener is gzip.open else "not UTF-8 text; save it as UTF-8"
+        )
+        raise InputError(f"cannot read {name}: {advice}") from error
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {name}: {describe(error)}") from error
-    return Rows(_json_rows(text, name), name)
-
-
-def _json_rows(text: str, name: str) -> Iterator[Task]:
-    """Read JSON values one after another: a row each, or a list of rows."""
-    decoder = json.JSONDecoder()
-    line, counted, end = 1, 0, 0
-    while (space := _SPACE.match(text, end)) and (start := space.end()) < len(text):
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            place = f"line {error.lineno}, column {error.colno}"
-            raise InputError(f"{name}, line {line} is not valid JSON: {error.msg} ({place})") from None
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{name}, line {line} cannot be read: {describe(error, 100)}") from None
-        if isinstance(value, list):
-            yield from (as_task(row, f"{name}, row {number}") for number, row in enumerate(value, 1))
-        else:
-            yield as_task(value, f"{name}, line {line}")
 
 
 @functools.lru_cache(maxsize=16)
@@ -98,5 +118,4 @@ def _load_hub(repository: str, config: str | None, split: str) -> Rows:
     else:
         raise InputError(f"{repository} has the splits {', '.join(splits)}; load one and pass it as data")
     name = f"{repository} ({chosen})"
-    tasks = (as_task(row, f"{name}, row {number}") for number, row in enumerate(splits[chosen], 1))
-    return Rows(tasks, name, has_splits)
+    return Rows(_of_dataset(splits[chosen], name), name, has_splits)

@@ -1,62 +1,103 @@
 """The two kinds of task source: a fixed list of rows, and a generator with no end."""
 
+import functools
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, overload
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 from toolgym.data.task import Task
 from toolgym.errors import InputError
 
+T = TypeVar("T")
 Row = Mapping[str, Any]
 RowReader = Callable[[Task], Row]
 RowGenerator = Callable[[random.Random, str], Row]
 
 SPLITS = ("train", "test")
+CHECKED_AT_ONCE = 10_000
+
+
+class OnDemand(Sequence[Task]):
+    """Tasks that are built when they are asked for, each from its item in every one of `sources`."""
+
+    def __init__(self, build: Callable[..., Task], *sources: Sequence[Any]) -> None:
+        self._build = build
+        self._sources = sources
+
+    def __len__(self) -> int:
+        return len(self._sources[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._build(*(source[index] for source in self._sources))
+
+    def __iter__(self) -> Iterator[Task]:
+        return map(self._build, *self._sources)
 
 
 class Rows(Sequence[Task]):
     """Tasks in order. They never change, so envs and copies of envs share them."""
 
-    def __init__(self, tasks: Iterable[Task], name: str, has_splits: bool = False) -> None:
-        self._tasks = list(tasks)
-        self._name = name
-        self._checked: set[str] = set()
-        self._read: dict[RowReader, Rows] = {}
+    def __init__(
+        self, tasks: Iterable[Task], name: str, has_splits: bool = False, file: Path | None = None
+    ) -> None:
+        self._tasks = tasks if isinstance(tasks, OnDemand) else list(tasks)
+        self._derived: dict[Hashable, Any] = {}
+        self.name = name
         self.has_splits = has_splits
+        self.file = file
         if not self._tasks:
             raise InputError(f"{name} has no rows")
 
     def __len__(self) -> int:
         return len(self._tasks)
 
-    @overload
-    def __getitem__(self, index: int) -> Task: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Task]: ...
-    def __getitem__(self, index: int | slice) -> Task | Sequence[Task]:
+    def __getitem__(self, index: Any) -> Any:
         return self._tasks[index]
+
+    def __iter__(self) -> Iterator[Task]:
+        return iter(self._tasks)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rows, (self._tasks, self._name, self.has_splits)
+        return Rows, (self._tasks, self.name, self.has_splits, self.file)
 
     def __repr__(self) -> str:
-        return f"<{len(self)} rows of {self._name}>"
+        return f"<{len(self)} rows of {self.name}>"
 
-    def require_in_all_or_none(self, name: str) -> None:
-        if name not in self._checked and any(name in task for task in self._tasks):
-            for task in self._tasks:
-                task[name]
-        self._checked.add(name)
+    def replaced(self, tasks: Iterable[Task]) -> "Rows":
+        return Rows(tasks, self.name, self.has_splits, self.file)
+
+    def derive(self, work: Callable[..., T], *arguments: Hashable) -> T:
+        """Return `work(self, *arguments)`, worked out once for all envs."""
+        if (key := (work, *arguments)) not in self._derived:
+            self._derived[key] = work(self, *arguments)
+        result: T = self._derived[key]
+        return result
 
     def read_with(self, reader: RowReader) -> "Rows":
-        """Check and map every row, once for each reader."""
-        if reader not in self._read:
-            tasks = (Task(reader(task), task.origin) for task in self._tasks)
-            self._read[reader] = Rows(tasks, self._name, self.has_splits)
-        return self._read[reader]
+        """Check and map the rows: the first of them now, and any others when they are used."""
+        return self.derive(_read_all, reader)
+
+
+def _read_all(rows: Rows, reader: RowReader) -> Rows:
+    first = [_read(reader, False, task) for task in islice(rows, CHECKED_AT_ONCE)]
+    has_answers = any("answer" in task for task in first)
+    if has_answers:  # a verifier would miss it only mid-run
+        for task in first:
+            task["answer"]
+    later = OnDemand(functools.partial(_read, reader, has_answers), rows)
+    return rows.replaced(first if len(first) == len(rows) else later)
+
+
+def _read(reader: RowReader, needs_answer: bool, task: Task) -> Task:
+    task = Task(reader(task), task.origin)
+    if needs_answer:
+        task["answer"]
+    return task
 
 
 class Generated:
@@ -73,6 +114,14 @@ class Generated:
         origin = f"generated task {index}"
         row = self._generate(random.Random(f"{self._split}/{index}"), self._split)
         return Task(self._reader(as_task(row, origin)), origin)
+
+
+def numbered(rows: Sequence[Any], name: str) -> OnDemand:
+    return OnDemand(functools.partial(_numbered_row, name), rows, range(1, len(rows) + 1))
+
+
+def _numbered_row(name: str, row: object, number: int) -> Task:
+    return as_task(row, f"{name}, row {number}")
 
 
 def as_task(row: object, origin: str) -> Task:

@@ -1,7 +1,11 @@
 """One problem."""
 
+import ast
 import copy
+import datetime
+import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -59,15 +63,7 @@ class Task(Mapping[str, Any]):
         name = next((name for name in names if name in self), None)
         if name is None:
             raise self._missing(*names)
-        value = self[name]
-        if isinstance(value, int | float) and not isinstance(value, bool):
-            number = Decimal(str(value))
-            value = f"{number:f}" if number.is_finite() else None
-        if not isinstance(value, str | None):
-            raise InputError(f"{self.origin}: {name!r} must be text or a number, not {type(value).__name__}")
-        if value is None or not value.strip():
-            raise InputError(f"{self.origin}: {name!r} is empty")
-        return value
+        return as_text(self[name], f"{self.origin}: {name!r}")
 
     def _key(self, name: object) -> str | None:
         if name in self._fields:
@@ -80,3 +76,30 @@ class Task(Mapping[str, Any]):
         return MissingFieldError(
             f"{self.origin} has no field {' or '.join(map(repr, names))}; it has {present}"
         )
+
+
+def as_text(value: object, place: str) -> str:
+    """A typed file has a number, date or truth value where a spreadsheet shows text."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, bool | datetime.date | datetime.time):
+        return str(value).lower()
+    if isinstance(value, int | float | Decimal):
+        number = Decimal(str(value).removesuffix(".0"))  # a column with gaps turns whole numbers into floats
+        value = f"{number:f}" if number.is_finite() else None
+    if not isinstance(value, str | None):
+        raise InputError(f"{place} must be text or a number, not {type(value).__name__}")
+    if value is None or not value.strip():
+        raise InputError(f"{place} is empty")
+    return value
+
+
+def unpacked(value: Any) -> Any:
+    """A CSV cell holds a list or a dict as its JSON or Python text, and a data frame's as an array."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if isinstance(value, str) and value[:1] + value.rstrip()[-1:] in ("[]", "{}"):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value)
+    return value

@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING, Any
 from toolgym.background import resolve
 from toolgym.chat.calls import ToolCall
 from toolgym.chat.messages import ToolSchema, well_formed
-from toolgym.errors import InfrastructureError, InputError, describe
+from toolgym.errors import InfrastructureError, InputError, ToolgymError, describe
 
 if TYPE_CHECKING:
     from toolgym.tools.signature import ToolSignature
 
 MAX_ERROR_CHARACTERS = 400
+
+
+class ToolError(ToolgymError):
+    """The model used a tool wrongly, and is told just this."""
 
 
 @dataclass(frozen=True)

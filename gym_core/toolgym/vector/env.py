@@ -16,7 +16,7 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from toolgym.chat.messages import Action, Message
-from toolgym.data.load import load_rows
+from toolgym.data.load import share_rows
 from toolgym.env import ChatEnv
 from toolgym.errors import InputError, require_count
 from toolgym.vector.slot import Env, ResetResult, Slot, StepResult
@@ -53,8 +53,7 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
             require_count("max_episode_steps", kwargs["max_episode_steps"])
         spec = gym.spec(env_id)
         kwargs = {**spec.kwargs, **kwargs}
-        if isinstance(kwargs.get("data"), list | tuple):
-            kwargs["data"] = load_rows(kwargs["data"])  # read and checked once, for all slots
+        share_rows(kwargs)
         make_env = functools.partial(
             _make_env, dataclasses.replace(spec, kwargs={}), kwargs, [*slot_wrappers]
         )

@@ -6,7 +6,9 @@ from typing import Any
 from toolgym import InputError, Task
 from toolgym.data.load import Data
 from toolgym.data.sources import Row
-from toolgym_tasks.code.env import CodeEnv, fenced
+from toolgym.data.task import unpacked
+from toolgym_tasks.code.env import CodeEnv
+from toolgym_tasks.fences import fenced
 
 
 class HumanEvalEnv(CodeEnv):
@@ -44,10 +46,10 @@ class MBPPEnv(CodeEnv):
 
     @classmethod
     def read_row(cls, row: Task) -> Row:
-        checks = row["test_list"]
+        checks = unpacked(row["test_list"])
         if not isinstance(checks, list) or not checks:
             raise InputError(f"{row.origin}: 'test_list' must be a list of assert statements")
-        set_up = [*(row.get("test_imports") or ()), row.get("test_setup_code") or ""]
+        set_up = [*(unpacked(row.get("test_imports")) or ()), row.get("test_setup_code") or ""]
         example = "\n".join([*set_up, checks[0]]).strip()
         # A few tasks ask for a function with a built-in's name, such as `sum`.
         names = re.findall(r"(?m)^def\s+(\w+)", row.get("code") or "")

@@ -7,27 +7,22 @@ from typing import Any
 
 from toolgym import ChatEnv, InputError, Task, Verdict
 from toolgym.chat.messages import Message
+from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import Row
 from toolgym.errors import require_count, require_flag
 from toolgym_sandboxes import Limits
 from toolgym_tasks.code.extraction import extract_code
 from toolgym_tasks.code.grading import HARNESS, Grader, cores, run_program
-from toolgym_tasks.code.livecodebench import read_livecodebench
+from toolgym_tasks.code.livecodebench import read_ground_truth, read_livecodebench
 from toolgym_tasks.code.problems import LEVELS, make_problem
 from toolgym_tasks.code.suites import Case, Suite, first_checks, read_suite
+from toolgym_tasks.fences import fenced
 from toolgym_tasks.levels import generated_unless
 from toolgym_tasks.sandboxing import Sandboxes, require_seconds, show_result
 
 INSTRUCTION = "Give your code in a ```python block."
 _MAX_SAMPLE_CHARACTERS = 2000
-
-
-def fenced(code: str) -> str:
-    fence = "```"
-    while fence in code:
-        fence += "`"
-    return f"{fence}python\n{code.rstrip()}\n{fence}"
 
 
 def _fenced_solution(task: Task) -> str:
@@ -89,13 +84,16 @@ class CodeEnv(ChatEnv):
     def read_row(cls, row: Task) -> Row:
         if "question_content" in row:
             row = Task(read_livecodebench(row), row.origin)
+        elif "tests" not in row and own_prompt(row):
+            row = Task({**row, **read_ground_truth(row)}, row.origin)
         read_suite(row)
         return {**row, "question": row.text("question", "problem", "prompt")}
 
     def begin(self, task: Task) -> str | list[Message]:
         self._suite = read_suite(task)
         samples = _describe(first_checks(self._suite, self._shown))
-        return "\n\n".join(filter(None, [task["question"].strip(), samples, self._instruction]))
+        parts = [task["question"].strip(), samples, self._instruction]
+        return own_prompt(task) or "\n\n".join(filter(None, parts))
 
     def run(self, code: str, stdin: str = "") -> str:
         """Run a Python program and see its output, and how it does on the sample tests."""

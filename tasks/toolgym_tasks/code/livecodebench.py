@@ -4,11 +4,14 @@ import base64
 import json
 import pickletools
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 from toolgym import InputError, Task
 from toolgym.data.sources import Row
+from toolgym.data.task import unpacked
 from toolgym.errors import describe
 from toolgym_tasks.code.starters import LEETCODE_PRELUDE, with_starter
 from toolgym_tasks.code.suites import call_tests
@@ -20,34 +23,51 @@ _IDLE_OPCODES = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
 
 def read_livecodebench(row: Task) -> Row:
     question, starter = row.text("question_content"), row.get("starter_code") or ""
-    try:
+    with _reading_tests(row):
         cases = [*_cases(row["public_test_cases"]), *_cases(row.get("private_test_cases") or [])]
-        metadata = row.get("metadata") or {}
-        name = (json.loads(metadata) if isinstance(metadata, str) else metadata).get("func_name")
-        if not name:
-            return {"question": with_starter(question, ""), "tests": cases}
-        calls = [
-            ([*map(json.loads, case["input"].strip().split("\n"))], [json.loads(case["output"])])
-            for case in cases
-        ]
+        name = unpacked(row.get("metadata") or {}).get("func_name")
+        return {"question": with_starter(question, starter if name else ""), **_tests(cases, name)}
+
+
+def read_ground_truth(row: Task) -> Row:
+    """SkyRL keeps a list of cases there, and verl a list of inputs and one of outputs."""
+    with _reading_tests(row):
+        truth = unpacked(row["answer"])
+        if isinstance(truth, str):
+            truth = json.loads(_out_of_pickle(truth))
+        if isinstance(truth, list):
+            return _tests(truth, (truth[0].get("metadata") or {}).get("func_name"))
+        pairs = zip(truth["inputs"], truth["outputs"], strict=True)
+        return _tests([{"input": given, "output": output} for given, output in pairs], truth.get("fn_name"))
+
+
+def _tests(cases: list[Any], name: str | None) -> Row:
+    if not name:
+        return {"tests": cases}
+    calls = [
+        ([*map(json.loads, case["input"].strip().split("\n"))], [json.loads(case["output"])])
+        for case in cases
+    ]
+    return {"tests": call_tests(name, calls), "prelude": LEETCODE_PRELUDE}
+
+
+@contextmanager
+def _reading_tests(row: Task) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, zlib.error) as error:
         raise InputError(f"{row.origin}: its tests cannot be read: {describe(error)}") from error
-    return {
-        "question": with_starter(question, starter),
-        "tests": call_tests(name, calls),
-        "prelude": LEETCODE_PRELUDE,
-    }
 
 
 def _cases(field: str | list[Any]) -> list[Any]:
     if isinstance(field, list):
         return field
-    return list(json.loads(field if field.lstrip().startswith("[") else _unpacked(field)))
+    return list(json.loads(field if field.lstrip().startswith("[") else _out_of_pickle(field)))
 
 
-def _unpacked(field: str) -> str:
+def _out_of_pickle(field: str) -> str:
     """Private tests are JSON text inside a pickle. The text is read out of it, and nothing is unpickled."""
     inflater = zlib.decompressobj()
     pickled = inflater.decompress(base64.b64decode(field), MAX_TEST_BYTES)

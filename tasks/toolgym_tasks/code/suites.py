@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from toolgym import InputError, Task
+from toolgym.data.task import unpacked
 from toolgym_tasks.code.steps import Step, split_steps
 
 # JSON has neither tuples nor keys that are not text, so results are compared as JSON would hold them.
@@ -41,7 +42,7 @@ Suite = tuple[Step, ...] | tuple[Case, ...]
 
 
 def read_suite(task: Task) -> Suite:
-    tests, entry_point = task["tests"], task.get("entry_point") or None
+    tests, entry_point = unpacked(task["tests"]), task.get("entry_point") or None
     if not isinstance(entry_point, str | None) or (entry_point and not entry_point.isidentifier()):
         raise InputError(f"{task.origin}: 'entry_point' must be a Python name, not {entry_point!r:.60}")
     if isinstance(tests, list | tuple) and tests and all(isinstance(each, Mapping) for each in tests):

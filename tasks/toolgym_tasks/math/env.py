@@ -1,28 +1,30 @@
 """The env of every math task."""
 
 import functools
-from collections.abc import Mapping
+import re
 from typing import Any
 
-from toolgym import ChatEnv, InputError, Task, Turn, Verdict
+from toolgym import InputError, Task, Turn, Verdict
 from toolgym.chat.messages import Message
+from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import Row
 from toolgym.errors import require_count, require_flag
-from toolgym_sandboxes import Limits
 from toolgym_tasks.levels import generated_unless
 from toolgym_tasks.math.problems import LEVELS, make_problem
 from toolgym_tasks.math.verifier import extract_answer, verify_math
 from toolgym_tasks.math.verifier.form import copies_question, is_worked_out
 from toolgym_tasks.math.verifier.verify import reference_fault
-from toolgym_tasks.python_tool import PythonTool
-from toolgym_tasks.sandboxing import Sandboxes
+from toolgym_tasks.python_tool import PythonToolEnv
 
 INSTRUCTION = r"Put your final answer in \boxed{}."
+_ANSWER_LINE = re.compile(r"^[ *]{0,4}Answer\**:", re.MULTILINE)
 
 
 def verify_answer(response: str, task: Task, *, worked_out: bool) -> Verdict:
     """A model soon learns to box the question's own arithmetic, if equality alone is paid."""
+    if own_prompt(task) and "Answer:" in task["question"]:  # as DAPO's rows ask
+        response = _ANSWER_LINE.sub("The answer is", response)
     verdict = verify_math(response, task["answer"])
     if not verdict.score:
         return verdict
@@ -38,7 +40,7 @@ def boxed_answer(task: Task) -> str:
     return rf"\boxed{{{task['answer']}}}"
 
 
-class MathEnv(ChatEnv):
+class MathEnv(PythonToolEnv):
     r"""Math problems in four levels, or your own rows of `question` and `answer`. Answers go in \boxed{}.
 
     Args:
@@ -47,7 +49,6 @@ class MathEnv(ChatEnv):
         instruction: Follows each question.
         worked_out: Whether an answer must be as simple as the reference, so that `2^{10}` is not 1024. By
             default, for generated problems. An answer that copies the question is never paid.
-        python: Give the model a Python interpreter, confined as `sandbox`, `image` and `limits` say.
     """
 
     def __init__(
@@ -58,24 +59,14 @@ class MathEnv(ChatEnv):
         retries: int = 0,
         instruction: str = INSTRUCTION,
         worked_out: bool | None = None,
-        python: bool = False,
-        sandbox: str = "auto",
-        image: str | None = None,
-        limits: Limits | Mapping[str, int] | None = None,
         **kwargs: Any,
     ) -> None:
         strict = data is None if worked_out is None else require_flag("worked_out", worked_out)
         self._retries = self._retries_left = require_count("retries", retries, minimum=0)
         self._instruction = instruction
-        self._python = (
-            PythonTool(Sandboxes(sandbox, image, limits)) if require_flag("python", python) else None
-        )
-        tools = [*kwargs.pop("tools", ()), *([self._python.python] if self._python else [])]
         verifier = functools.partial(verify_answer, worked_out=strict)
         defaults: dict[str, Any] = {"verifier": verifier, "solution": boxed_answer, "max_turns": 10 + retries}
-        super().__init__(
-            generated_unless(data, level, LEVELS, make_problem), tools=tools, **defaults | kwargs
-        )
+        super().__init__(generated_unless(data, level, LEVELS, make_problem), **defaults | kwargs)
 
     @classmethod
     def read_row(cls, row: Task) -> Row:
@@ -86,7 +77,7 @@ class MathEnv(ChatEnv):
 
     def begin(self, task: Task) -> str | list[Message]:
         self._retries_left = self._retries
-        return self._asked(task["question"])
+        return own_prompt(task) or self._asked(task["question"])
 
     def respond(self, response: str) -> Turn:
         verdict = self.verify(response)
@@ -95,15 +86,6 @@ class MathEnv(ChatEnv):
         self._retries_left -= 1
         fault = "I found no final answer." if extract_answer(response) is None else "That is not right."
         return Turn(f"{fault} Try again. {self._instruction}".strip())
-
-    def end(self) -> None:
-        if self._python:
-            self._python.end_episode()
-
-    def close(self) -> None:
-        super().close()
-        if self._python:
-            self._python.sandboxes.release()
 
     def _asked(self, question: str) -> str:
         return f"{question} {self._instruction}" if self._instruction else question
