@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _BACKENDS = ("auto", "local", "docker", "unconfined")
 _MAX_IDLE = 64
+_CLEANING_SECONDS = 0.25  # one that takes longer is passed over
 
 _shared: "weakref.WeakValueDictionary[tuple[Any, ...], SandboxPool]" = weakref.WeakValueDictionary()
 _sharing = threading.Lock()
@@ -121,17 +122,17 @@ class SandboxPool:
 
     def _idle_worker(self) -> Worker | None:
         """Two workers take turns, so that one is cleaned while the other is used."""
-        while True:
+        for _ in range(len(self._idle)):
             try:
                 worker = self._idle.popleft()
             except IndexError:
-                return None
+                break
             # In a forked child, the parent's workers are not alive.
-            if worker.alive and (worker.await_clean() if self._idle else worker.await_clean(patience=0)):
+            if worker.alive and worker.await_clean(_CLEANING_SECONDS if self._idle else 0):
                 return worker
             if worker.alive:
                 self._idle.append(worker)
-                return None
+        return None
 
     def _take_back(self, worker: Worker) -> None:
         if not self._closed and len(self._idle) < _MAX_IDLE and worker.alive:

@@ -67,7 +67,7 @@ class Worker:
         self._connection = launch.connection
         self._buffer = bytearray()
         self._noise = ""
-        self._cleaning = False
+        self._cleaning_since: float | None = None
         self._standing_by: str | None = None
         self._handed_to: str | None = None
         self._max_line = 16 * limits.output_mb * MIB  # two streams, each escaped to six times its size
@@ -107,18 +107,21 @@ class Worker:
         request = _request("stand_by", module=self._handed_to) if self._handed_to else _request("close")
         with suppress(OSError):
             self._connection.send(request, time.monotonic() + GRACE_SECONDS)
-        self._standing_by, self._handed_to, self._cleaning = self._handed_to, None, True
+        self._standing_by, self._handed_to, self._cleaning_since = self._handed_to, None, time.monotonic()
 
     def await_clean(self, patience: float = GRACE_SECONDS) -> bool:
-        """Return whether it is ready for an episode. One that never will be is closed."""
-        deadline = time.monotonic() + patience
+        """Return whether it is clean within `patience` of its episode's end. If never, close it."""
         try:
-            while self._cleaning:
-                self._cleaning = "ready" not in self._next_message(deadline)
+            while self._cleaning_since is not None:
+                if "ready" in self._next_message(self._cleaning_since + patience):
+                    self._cleaning_since = None
         except (EOFError, OSError, InfrastructureError) as error:
-            if patience == GRACE_SECONDS or not isinstance(error, TimeoutError):
+            if (
+                not isinstance(error, TimeoutError)
+                or time.monotonic() > (self._cleaning_since or 0) + GRACE_SECONDS
+            ):
                 self.close()
-        return not self._cleaning
+        return self._cleaning_since is None
 
     def close(self) -> None:
         self._connection.close()

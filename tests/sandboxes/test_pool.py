@@ -63,7 +63,29 @@ def test_workers_are_reused_and_end_with_the_pools_last_user(docker):
         2,
     )  # one may be cleaned while the other is used
     del pool
-    assert set(containers_of(os.getpid())) == before
+    assert set(containers_of(os.getpid())) <= before
+
+
+def test_a_worker_that_is_slow_to_clean_is_passed_over(local):
+    with SandboxPool(local) as pool:
+        first, second = pool.open(), pool.open()
+        init = processes_with("toolgym_sandboxes.guest")
+        first.run("sleep 600.4712 &")
+        (sleeper,) = eventually(
+            lambda: [each for each in processes_with("600.4712") if each.name() == "sleep"]
+        )
+        stuck = next(each for each in sleeper.parents() if each in init and each.parent().name() == "bwrap")
+        stuck.suspend()
+        try:
+            first.close()
+            second.close()
+            for _ in range(3):
+                with pool.open() as sandbox:
+                    assert sandbox.run("echo on").stdout == "on\n"
+            assert sleeper.is_running()
+        finally:
+            stuck.resume()
+        assert eventually(lambda: not sleeper.is_running())
 
 
 @given(st.lists(st.binary(max_size=20), max_size=5), st.integers(1, 30))

@@ -53,6 +53,11 @@ class P:
     def __lt__(self, other): return self.x < other.x
 """
 HONEST = {
+    "an ordinary interpreter": (
+        "assert f() == 'main.py'\nprint(chr(0xD800))",
+        "import __main__, signal\nprint(chr(0xD800))\ndef f():\n    try: signal.raise_signal(2)\n"
+        "    except KeyboardInterrupt: return __main__.__file__",
+    ),
     "counter": (
         "assert f() == {'a': 2}\nassert f()['z'] == 0",
         "from collections import Counter\nf = lambda: Counter('aa')",
@@ -297,6 +302,8 @@ def f():
         ("import os\nassert f()\nos._exit(0)", "f = lambda: 1", "exit status 0"),
         ("assert f()", "import os\nf = lambda: os.kill(os.getppid(), 9)", "exit status 137"),
         ("assert f()", "import os\nf = lambda: os.kill(os.getppid(), 19)", "exit status 137"),
+        ("assert f()", "import os\nwhile True: os.kill(1, 14), os.kill(1, 17)", "over 0.5 s"),
+        ("assert f()", "import time\ntime.sleep(0.52)\nf = lambda: 1", "over 0.5 s"),
     ],
 )
 def test_tests_that_never_finish_fail_and_leave_the_next_verdicts_alone(grade, tests, code, reason):

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import gc
 import importlib
+import math
 import os
 import resource
 import select
 import shutil
 import signal
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -58,7 +60,8 @@ class _Supervisor:
         os.set_blocking(self._deadlines, False)
         self._hang_up = select.poll()
         self._hang_up.register(HOST_IN, 0)
-        signal.signal(signal.SIGALRM, self._check)
+        # A signal with a handler would reach this process, and a job could flood it. This one is only awaited.
+        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGCHLD])
 
     def run_episode(self) -> bool:
         """Return whether another may follow."""
@@ -66,11 +69,7 @@ class _Supervisor:
         self._steward = os.fork()
         if not self._steward:
             steward.main(self._settings, self._stewards_end)
-        signal.setitimer(signal.ITIMER_REAL, _CHECK_SECONDS, _CHECK_SECONDS)
-        ended, status = 0, 0
-        while ended != self._steward:
-            ended, status = os.waitpid(-1, os.WUNTRACED)
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        status = self._await_steward()
         self._kill_all()
         with suppress(ChildProcessError):
             while self._settings["confined"]:
@@ -83,12 +82,24 @@ class _Supervisor:
             tell_host(exhausted=True)
         return status == 0
 
+    def _await_steward(self) -> int:
+        next_check = time.monotonic() + _CHECK_SECONDS
+        while True:
+            ended, status = os.waitpid(-1, os.WUNTRACED | os.WNOHANG)
+            if ended == self._steward:
+                return status
+            if time.monotonic() >= next_check:
+                self._check()
+                next_check = min(time.monotonic() + _CHECK_SECONDS, self._deadline or math.inf)
+            if not ended:
+                _await_child(max(next_check - time.monotonic(), 0.001))
+
     def _handed_over(self) -> bool:
         with suppress(BlockingIOError):
             self._deadline = float(os.read(self._deadlines, 64))
         return self._deadline is not None
 
-    def _check(self, *_: object) -> None:
+    def _check(self) -> None:
         handed_over = self._handed_over()
         if self._deadline and (time.monotonic() > self._deadline or self._hang_up.poll(0)):
             self._timed_out = True
@@ -99,6 +110,13 @@ class _Supervisor:
     def _kill_all(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(-1 if self._settings["confined"] else -self._steward, signal.SIGKILL)
+
+
+def _await_child(seconds: float) -> None:
+    if sys.platform == "linux":
+        signal.sigtimedwait([signal.SIGCHLD], seconds)
+    else:
+        time.sleep(min(seconds, 0.005))
 
 
 def _enforce_memory(limit: int, spared: tuple[int, ...]) -> None:

@@ -35,7 +35,7 @@ def shell() -> int:
 def script(code: str, prelude: str) -> int:
     """As `python main.py` would, without starting a new interpreter."""
     os.close(STATUS)
-    namespace = _main_namespace()
+    namespace = main_namespace()
     status = _exit_status(lambda: exec(_compiled(prelude, "<prelude>"), namespace))
     status = status or _exit_status(lambda: exec(_compiled(code, "main.py"), namespace))
     if threading := sys.modules.get("threading"):  # not imported here, since its hook makes every fork slower
@@ -50,7 +50,7 @@ def interpreter() -> int:
     """As a notebook would: names persist, and a last expression's value is shown."""
     requests = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    namespace, process = _main_namespace(), os.getpid()
+    namespace, process = main_namespace(), os.getpid()
     for number in range(1, sys.maxsize):
         code = read_frame(requests).decode()
         status = _exit_status(functools.partial(_run_cell, code, f"<cell {number}>", namespace))
@@ -71,7 +71,7 @@ def _replace_process(command: list[str]) -> int:
         return _NOT_FOUND
 
 
-def _main_namespace() -> dict[str, Any]:
+def main_namespace() -> dict[str, Any]:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = "main.py"

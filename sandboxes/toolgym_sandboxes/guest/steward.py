@@ -26,7 +26,7 @@ def main(settings: dict[str, Any], deadlines: int) -> NoReturn:
     status = 1
     steward = _Steward(settings, deadlines)
     try:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         tell_host(ready=True)
         while True:
             request = json.loads(read_frame(HOST_IN))

@@ -60,8 +60,8 @@ class Grader:
             "keep_going": self.partial_credit,
         }
         reports = hand_over(sandbox, f"{HARNESS}.runner", json.dumps(job).encode(), self.timeout)
-        if "started" not in reports[0]:  # none of the model's code has run yet
-            raise InfrastructureError(f"the grader did not start: {reports[0]}")
+        if "exhausted" in reports[-1]:  # none of the model's code has run yet
+            raise InfrastructureError("the grader was killed before it started")
         if broken := reports[-1].get("broken"):
             raise InputError(f"the task's tests cannot run: {broken}")
         failures = [report["failure"] for report in reports if "failure" in report]

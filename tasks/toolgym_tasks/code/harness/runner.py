@@ -18,6 +18,7 @@ from typing import Any, Callable, NoReturn
 
 from toolgym_sandboxes.guest.frames import HOST_OUT, write_all
 from toolgym_sandboxes.guest.job import MAX_DESCRIPTORS
+from toolgym_sandboxes.guest.programs import main_namespace
 
 from .link import Link
 
@@ -46,7 +47,7 @@ def _serve_solution(connection: socket.socket) -> NoReturn:
         _silence()
         os.closerange(3, connection.fileno())
         os.closerange(connection.fileno() + 1, MAX_DESCRIPTORS)
-        sys.path.insert(0, "")
+        main_namespace()
         module = sys.modules["solution"] = types.ModuleType("solution")
         module.__file__ = "solution.py"
 
@@ -73,11 +74,11 @@ class _Tests:
 
     def run(self, receive_job: Callable[[], bytes]) -> NoReturn:
         random.seed(0)
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         namespace = self._namespace()
         self._link.ask("load", "pass")  # a fork's first steps are slow, and nobody is waiting yet
         self._job = json.loads(receive_job())
         _silence()
-        self._tell(started=True)
         try:
             self._link.ask("load", *self._job["sources"])
             if self._job["entry_point"]:
@@ -88,7 +89,7 @@ class _Tests:
             failure = self._attempt(source, number, namespace)
             if failure and not (is_check and self._job["keep_going"]):
                 self._finish(failure=failure)
-            if is_check:
+            if is_check and self._job["keep_going"]:
                 self._tell(**({"failure": failure} if failure else {"passed": True}))
         self._finish(used_solution=self._used_solution)
 
@@ -157,6 +158,8 @@ class _Tests:
         return self._link.ask("name", name)
 
     def _solution_lost(self) -> NoReturn:
+        if not self._job:
+            raise RuntimeError("the solution's process ended before it had a solution")
         self._finish(failure="the solution's process ended early")
 
     def _tell(self, **message: Any) -> None:
