@@ -38,12 +38,12 @@ class Scores:
 
 def score(episodes: Iterable[Trajectory]) -> Scores:
     """Summarise episodes. Those with the same index are samples of one task."""
-    by_task: dict[int, list[float]] = defaultdict(list)
+    by_task: dict[tuple[str, int], list[float]] = defaultdict(list)
     stops: Counter[str] = Counter()
     for episode in episodes:
         stops[str(episode.stop)] += 1
         if episode.reward is not None:
-            by_task[episode.index].append(episode.reward)
+            by_task[episode.task, episode.index].append(episode.reward)
     if not by_task:
         raise InputError("there is no scored episode to summarise")
     groups = list(by_task.values())

@@ -38,6 +38,7 @@ class Trajectory:
     """One episode.
 
     Attributes:
+        task: In a training mix, the name of the part that it is from.
         index: The task, as `reset(options={"index": ...})` picks it.
         group: Shared by the episodes of a rollout that tried the same task.
         messages: The whole conversation.
@@ -49,6 +50,7 @@ class Trajectory:
         branches: A token-level policy's tokens. Each sampled token is in `positions` of exactly one branch.
     """
 
+    task: str = ""
     index: int
     group: int = 0
     tools: list[ToolSchema] = field(default_factory=list)

@@ -48,6 +48,8 @@ def train(
         return
     change = f"{summary['eval_before']:.3f} -> {summary['eval_after']:.3f}"
     stdout.print(plain(f"test reward {change} on {summary['eval_tasks']} unseen tasks", "bold"))
+    for name, after in summary.get("eval_after_by_task", {}).items():
+        stdout.print(plain(f"  {name} {summary['eval_before_by_task'][name]:.3f} -> {after:.3f}"))
     stdout.print(plain(f"model: {out / summary['checkpoint']}"))
 
 
@@ -76,10 +78,14 @@ class _Display(toolgym_trainer.Monitor):
     def on_step(self, metrics: Mapping[str, Any]) -> None:
         self._bars.advance(self._steps_bar)
         minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
+        by_task = (
+            f"  {name} {'unscored' if each['reward'] is None else format(each['reward'], '.2f')}"
+            for name, each in metrics.get("by_task", {}).items()
+        )
         note(
             f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}  reward {metrics['reward']:.2f}  "
             f"groups {metrics['groups_trained']}/{metrics['groups']}  grad {metrics['grad_norm']:5.2f}  "
-            f"gap {metrics['logprob_gap']:.0e}  {minutes}:{seconds:02d}"
+            f"gap {metrics['logprob_gap']:.0e}  {minutes}:{seconds:02d}{''.join(by_task)}"
         )
 
     def on_eval(self, step: int, episodes: Sequence[Trajectory]) -> None:

@@ -88,7 +88,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
                 raise InputError("columns applies only to data, not to generated tasks")
             self._tasks = Generated(data, split, self.read_row)
         else:
-            self._tasks = load_fields(data, columns, split).read_with(self.read_row)
+            self._tasks = self._arrange(load_fields(data, columns, split)).read_with(self.read_row)
         self._next_row = 0
         self._turns_taken = 0
         self._running = False
@@ -175,6 +175,10 @@ class ChatEnv(gym.Env[list[Message], Action]):
 
     def close(self) -> None:
         self._end_episode()
+
+    def _arrange(self, rows: Rows) -> Rows:
+        """For a family whose files do not have a task in each row."""
+        return rows
 
     def _end_episode(self) -> None:
         begun, self._begun, self._running = self._begun, False, False

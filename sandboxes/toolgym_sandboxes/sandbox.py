@@ -123,8 +123,8 @@ def hand_over(sandbox: Sandbox, module: str, data: bytes, timeout: float) -> lis
     """Make a new sandbox's steward run the `main` of a module of ours, and return the messages that it sends.
 
     `main` is given a function that returns `data`, so it can fork before that is in memory. The last message
-    has "last" or, if `main` never got to send that, its "exit_code" and "limit"; or "exhausted", if it was killed
-    before it took the data. The sandbox is then spent.
+    has "last" or, if `main` never got to send that, its "exit_code" and "limit". If it was killed before it
+    took the data, there is only "exhausted". The sandbox is then spent.
     """
     with sandbox._lock:
         if (worker := sandbox._worker) is None:

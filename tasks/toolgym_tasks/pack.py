@@ -12,3 +12,7 @@ toolgym.register("toolgym/HumanEval-v0", "toolgym_tasks.code.benchmarks:HumanEva
 toolgym.register("toolgym/MBPP-v0", "toolgym_tasks.code.benchmarks:MBPPEnv")
 toolgym.register("toolgym/APPS-v0", "toolgym_tasks.code.apps:APPSEnv")
 toolgym.register("toolgym/Terminal-v0", "toolgym_tasks.terminal.env:TerminalEnv")
+toolgym.register("toolgym/SQL-v0", "toolgym_tasks.sql.env:SQLEnv")
+toolgym.register("toolgym/Spider-v0", "toolgym_tasks.sql.env:SpiderEnv")
+toolgym.register("toolgym/Search-v0", "toolgym_tasks.search.env:SearchEnv")
+toolgym.register("toolgym/HotpotQA-v0", "toolgym_tasks.search.env:HotpotQAEnv")

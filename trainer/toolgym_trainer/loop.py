@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from toolgym_agent import Budget, Renderer, TokenPolicy, Trajectory, load_episodes, rollout, score
+from toolgym_agent import Renderer, TokenPolicy, Trajectory, load_episodes
 from toolgym_agent.sampling import derive_seed
 from toolgym_trainer import grpo, run_folder
 from toolgym_trainer.backend import AdamParams, LoraParams, Model, make_backend
 from toolgym_trainer.extra import require_train_extra
-from toolgym_trainer.metrics import episode_metrics, gap_metrics
+from toolgym_trainer.metrics import episode_metrics, eval_rewards, gap_metrics
 from toolgym_trainer.monitor import Monitor
-from toolgym_trainer.preflight import check_tasks
+from toolgym_trainer.playing import Player
+from toolgym_trainer.preflight import check_plan
 from toolgym_trainer.recipe import Recipe, load_recipe, validate_recipe
 from toolgym_trainer.run_folder import RunFolder
 from toolgym_trainer.task_plan import TaskPlan, plan_tasks
@@ -72,18 +73,15 @@ async def _set_up_and_run(
     try:
         pretrained = inspect_model(location)
         renderer = pretrained.renderer(recipe.template_kwargs)
-        train_tasks = (index for step in range(1, recipe.steps + 1) for index in plan.tasks_at(step))
-        check_tasks(plan.eval_envs, plan.eval_tasks, renderer, pretrained.context_length)
-        check_tasks(plan.train_envs, train_tasks, renderer, pretrained.context_length)
+        check_plan(plan, recipe.steps, renderer, pretrained.context_length)
         lora_seed = derive_seed(recipe.seed, "lora")
         model = await backend.open(LoraParams(**dict(recipe.lora), seed=lora_seed) if recipe.lora else None)
         steps_done = folder.saved_step
         if steps_done:
             await model.load(folder.checkpoint(steps_done))
         (folder.rewind if resume else folder.create)(recipe, plan.fingerprint)
-        monitor.on_start(
-            f"{recipe.model} on {recipe.env.id} ({backend.description})", steps_done, recipe.steps
-        )
+        names = ", ".join(source.name or source.settings.id for source in plan.sources)
+        monitor.on_start(f"{recipe.model} on {names} ({backend.description})", steps_done, recipe.steps)
         run = _Run(recipe, plan, folder, model, renderer, pretrained.context_length, monitor)
         summary = {**await run.train_from(steps_done), "backend": backend.description}
         folder.save_summary(summary)
@@ -102,13 +100,16 @@ class _Run:
     context_length: int
     monitor: Monitor
 
+    def __post_init__(self) -> None:
+        self._player = Player(self.plan, self.recipe.group_size, self.monitor.on_episode)
+
     async def train_from(self, steps_done: int) -> dict[str, Any]:
         recipe = self.recipe
-        before = await self._evaluate(0)
+        before = await self._evaluate(0, "eval_before")
         for step in range(steps_done + 1, recipe.steps + 1):
             metrics = await self._step(step)
             if recipe.eval.every and step % recipe.eval.every == 0:
-                metrics["eval_reward"] = await self._evaluate(step)
+                metrics |= await self._evaluate(step, "eval_reward")
             self.folder.log(metrics)
             self.monitor.on_step(metrics)
             if step % recipe.checkpoint.every == 0 or step == recipe.steps:
@@ -117,15 +118,16 @@ class _Run:
         return {
             "format": run_folder.FORMAT,
             "steps": recipe.steps,
-            "eval_before": before,
-            "eval_after": await self._evaluate(recipe.steps),
-            "eval_tasks": len(self.plan.eval_tasks),
+            **before,
+            **await self._evaluate(recipe.steps, "eval_after"),
+            "eval_tasks": self.plan.test_count,
             "checkpoint": self.folder.checkpoint(recipe.steps).relative_to(self.folder.path).as_posix(),
         }
 
     async def _step(self, step: int) -> dict[str, Any]:
         started = time.perf_counter()
-        episodes = await self._play(step, testing=False)
+        self.monitor.on_phase("sampling", self.recipe.tasks_per_step * self.recipe.group_size)
+        episodes = await self._player.train(self._policy(self.recipe.temperature), step)
         sampled = time.perf_counter()
         self.monitor.on_phase("learning", None)
         advantages = grpo.advantages(episodes)
@@ -145,28 +147,17 @@ class _Run:
         logprobs = await self.model.forward(probe, temperature=temperature)
         return {"loss": 0.0, "grad_norm": 0.0, **gap_metrics(probe, logprobs)}
 
-    async def _evaluate(self, step: int) -> float:
+    async def _evaluate(self, step: int, key: str) -> dict[str, Any]:
         saved = self.folder.episodes("eval", step)
         if saved.exists():
-            return score(load_episodes(saved)).mean
-        episodes = await self._play(step, testing=True)
+            return eval_rewards(key, load_episodes(saved))
+        self.monitor.on_phase("testing", self.plan.test_count)
+        episodes = await self._player.test(self._policy(self.recipe.eval.temperature))
         self.folder.save_episodes("eval", step, episodes)
         self.monitor.on_eval(step, episodes)
-        return score(episodes).mean
+        return eval_rewards(key, episodes)
 
-    async def _play(self, step: int, testing: bool) -> list[Trajectory]:
-        recipe, plan = self.recipe, self.plan
-        tasks, group_size = (plan.eval_tasks, 1) if testing else (plan.tasks_at(step), recipe.group_size)
-        temperature = recipe.eval.temperature if testing else recipe.temperature
-        self.monitor.on_phase("testing" if testing else "sampling", len(tasks) * group_size)
-        return await rollout(
-            plan.eval_envs if testing else plan.train_envs,
-            TokenPolicy(
-                self.model, self.renderer, context_length=self.context_length, temperature=temperature
-            ),
-            tasks,
-            group_size=group_size,
-            budget=Budget(**recipe.env.model_dump(exclude={"id", "kwargs"})),
-            seed=derive_seed(recipe.seed, "eval" if testing else step),
-            on_episode=self.monitor.on_episode,
+    def _policy(self, temperature: float) -> TokenPolicy:
+        return TokenPolicy(
+            self.model, self.renderer, context_length=self.context_length, temperature=temperature
         )

@@ -1,21 +1,38 @@
 """The numbers that describe one step."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from toolgym_agent import Trajectory
+from toolgym_agent import Trajectory, score
 from toolgym_trainer.backend import Datum
 
 
 def episode_metrics(episodes: Sequence[Trajectory], advantages: Sequence[float]) -> dict[str, Any]:
+    metrics = _metrics(episodes, advantages)
+    for name in _names(episodes):
+        own = [pair for pair in zip(episodes, advantages, strict=True) if pair[0].task == name]
+        metrics.setdefault("by_task", {})[name] = _metrics(*zip(*own, strict=True))
+    return metrics
+
+
+def eval_rewards(key: str, episodes: Sequence[Trajectory]) -> dict[str, Any]:
+    by_task = {name: score(each for each in episodes if each.task == name).mean for name in _names(episodes)}
+    return {key: score(episodes).mean} | ({f"{key}_by_task": by_task} if by_task else {})
+
+
+def _names(episodes: Sequence[Trajectory]) -> list[str]:
+    return sorted({episode.task for episode in episodes} - {""})
+
+
+def _metrics(episodes: Sequence[Trajectory], advantages: Sequence[float]) -> dict[str, Any]:
     scored = [episode for episode in episodes if episode.reward is not None]
-    logprobs = [logprob for episode in scored for branch in episode.branches for logprob in branch.logprobs]
+    logprobs = (logprob for episode in scored for branch in episode.branches for logprob in branch.logprobs)
     return {
-        "reward": fmean(episode.reward or 0.0 for episode in scored),
+        "reward": _mean(episode.reward or 0.0 for episode in scored),
         "episodes": len(episodes),
         "unscored": len(episodes) - len(scored),
         "retries": sum(episode.retries for episode in episodes),
@@ -24,12 +41,16 @@ def episode_metrics(episodes: Sequence[Trajectory], advantages: Sequence[float])
             {episode.group for episode, each in zip(episodes, advantages, strict=True) if each}
         ),
         "stops": dict(Counter(str(episode.stop) for episode in episodes)),
-        "turns": fmean(len(episode.rewards) for episode in scored),
-        "sampled_tokens": fmean(episode.sampled_tokens for episode in scored),
-        "tool_calls": fmean(episode.tool_calls for episode in scored),
-        "tool_errors": fmean(episode.tool_errors for episode in scored),
-        "entropy": -fmean(logprobs),
+        "turns": _mean(len(episode.rewards) for episode in scored),
+        "sampled_tokens": _mean(episode.sampled_tokens for episode in scored),
+        "tool_calls": _mean(episode.tool_calls for episode in scored),
+        "tool_errors": _mean(episode.tool_errors for episode in scored),
+        "entropy": _mean(-logprob for logprob in logprobs),
     }
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    return fmean(listed) if (listed := list(values)) else None
 
 
 def gap_metrics(data: Sequence[Datum], learner_logprobs: Sequence[Sequence[float]]) -> dict[str, float]:

@@ -6,8 +6,18 @@ from itertools import islice
 from toolgym import ChatVectorEnv, InputError
 from toolgym_agent import Renderer
 from toolgym_agent.policies.tokens import check_prompt_fits
+from toolgym_trainer.task_plan import TaskPlan, naming
 
 MAX_PROMPTS = 10_000
+
+
+def check_plan(plan: TaskPlan, steps: int, renderer: Renderer, context_length: int) -> None:
+    for place, source in enumerate(plan.sources):
+        checked_steps = range(1, min(steps, MAX_PROMPTS) + 1)
+        train_tasks = (index for step in checked_steps for index in plan.tasks_at(step)[place])
+        with naming(source.name):
+            check_tasks(source.eval_envs, source.eval_tasks, renderer, context_length)
+            check_tasks(source.train_envs, train_tasks, renderer, context_length)
 
 
 def check_tasks(envs: ChatVectorEnv, tasks: Iterable[int], renderer: Renderer, context_length: int) -> None:

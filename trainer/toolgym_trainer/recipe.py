@@ -4,7 +4,7 @@ import importlib.resources
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, JsonValue
@@ -49,6 +49,11 @@ class EnvSettings(_Section):
     max_turns: Count | None = None
 
 
+class MixedTask(EnvSettings):
+    weight: Positive = 1.0
+    eval_kwargs: dict[str, JsonValue] = {}
+
+
 class EvalSettings(_Section):
     tasks: Count = 64
     kwargs: dict[str, JsonValue] = {}
@@ -84,7 +89,8 @@ class Recipe(_Section):
 
     format: Literal[1] = 1
     model: Name
-    env: EnvSettings
+    env: EnvSettings | None = None
+    mix: dict[Name, MixedTask] = {}
     steps: Count = 100
     seed: Annotated[int, Field(ge=0), _NUMBER] = 0
     tasks_per_step: Count = 8
@@ -97,11 +103,23 @@ class Recipe(_Section):
     backend: BackendSettings = BackendSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
 
+    @pydantic.model_validator(mode="after")
+    def _has_tasks(self) -> Self:
+        if (self.env is None) == (not self.mix):
+            raise ValueError(
+                "a recipe has env or mix, not both" if self.mix else "the setting env is missing"
+            )
+        if self.mix and self.eval.kwargs:
+            raise ValueError("in a mix, each task has its own eval_kwargs in place of eval.kwargs")
+        if len(self.mix) > self.eval.tasks:
+            raise ValueError(f"eval.tasks must be at least {len(self.mix)}, one for each task of the mix")
+        return self
+
 
 def load_recipe(source: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Recipe:
     """Read a shipped recipe or a YAML file, by default the quick start, and apply `key=value` overrides.
 
-    Overriding `env.id` with another task drops the recipe's `env` section and its `eval.kwargs`.
+    Overriding `env.id` with another task, or giving a `mix`, drops the recipe's task and `eval.kwargs`.
     """
     name = DEFAULT_RECIPE if source is None else os.fspath(source)
     settings = parse_yaml(_read(name), name)
@@ -111,8 +129,11 @@ def load_recipe(source: str | os.PathLike[str] | None = None, overrides: Iterabl
     if settings.get("format", FORMAT) != FORMAT:
         raise InputError(f"{name} has format {settings['format']!r}, and this toolgym reads {FORMAT}")
     changes = parse_overrides(overrides)
-    if _task_of(changes) not in (None, _task_of(settings)):
+    if _task_of(changes) not in (None, _task_of(settings)) or (
+        changes.get("mix") and not settings.get("mix")
+    ):
         settings.pop("env", None)
+        settings.pop("mix", None)
         if isinstance(settings.get("eval"), dict):
             settings["eval"].pop("kwargs", None)
     return validate_recipe(_merged(settings, changes))
@@ -158,8 +179,11 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
 
 def _explain(fault: Mapping[str, Any]) -> str:
     key = ".".join(map(str, fault["loc"]))
+    if not key:
+        return str(fault["msg"]).removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":
-        known = list(setting_names(Recipe))
+        in_mix = fault["loc"][0] == "mix"
+        known = list(setting_names(MixedTask, f"mix.{fault['loc'][1]}.") if in_mix else setting_names(Recipe))
         elsewhere = [name for name in known if name.rpartition(".")[2] == fault["loc"][-1]]
         hint = f"did you mean {elsewhere[0]}?" if elsewhere else suggestion(key, known)
         return f"there is no setting {key}; {hint}"
@@ -177,4 +201,5 @@ def setting_names(section: type[pydantic.BaseModel], prefix: str = "") -> Iterab
     for name, field in section.model_fields.items():
         options = getattr(field.annotation, "__args__", (field.annotation,))
         inner = [option for option in options if isinstance(option, type) and issubclass(option, _Section)]
-        yield from setting_names(inner[0], f"{prefix}{name}.") if inner else [prefix + name]
+        path = f"{prefix}{name}.{'NAME.' * (name == 'mix')}"
+        yield from setting_names(inner[0], path) if inner else [prefix + name]

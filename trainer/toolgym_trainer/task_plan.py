@@ -3,18 +3,20 @@
 import functools
 import hashlib
 import logging
+import math
 import random
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 
-from toolgym import ChatEnv, ChatVectorEnv, Task
+from toolgym import ChatEnv, ChatVectorEnv, Task, ToolgymError
 from toolgym.env import GENERATED_INDICES
 from toolgym.errors import InputError
 from toolgym.registry import open_task, open_test_task
 from toolgym_agent.sampling import derive_seed
-from toolgym_trainer.recipe import Recipe
+from toolgym_trainer.recipe import MixedTask, Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +25,12 @@ _ADDRESS = re.compile(r" at 0x\w+")
 
 
 @dataclass
-class TaskPlan:
-    """A step's tasks follow from the seed and the step alone, so a resumed run needs no saved position.
+class TaskSource:
+    """One task of a run. Its name is empty unless it is part of a mix."""
 
-    `fingerprint` changes if the rows do.
-    """
-
-    recipe: Recipe
+    name: str
+    settings: MixedTask
+    seed: int
     train_envs: ChatVectorEnv
     eval_envs: ChatVectorEnv
     train_rows: Sequence[int] | None  # None for a generator
@@ -39,54 +40,107 @@ class TaskPlan:
     def __post_init__(self) -> None:
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffled)
 
-    def tasks_at(self, step: int) -> list[int]:
-        count = self.recipe.tasks_per_step
-        places = range((step - 1) * count, step * count)
+    def task_at(self, place: int) -> int:
         if self.train_rows is None:
-            return [derive_seed(self.recipe.seed, "task", place) % GENERATED_INDICES for place in places]
-        return [self._epoch(place // len(self.train_rows))[place % len(self.train_rows)] for place in places]
+            return derive_seed(self.seed, "task", place) % GENERATED_INDICES
+        return self._epoch(place // len(self.train_rows))[place % len(self.train_rows)]
 
     def _shuffled(self, epoch: int) -> list[int]:
         rows = self.train_rows or ()
-        return random.Random(derive_seed(self.recipe.seed, "epoch", epoch)).sample(rows, len(rows))
+        return random.Random(derive_seed(self.seed, "epoch", epoch)).sample(rows, len(rows))
+
+
+@dataclass
+class TaskPlan:
+    """A step's tasks follow from the seed and the step alone, so a resumed run needs no saved position."""
+
+    sources: list[TaskSource]
+    tasks_per_step: int
+
+    @property
+    def fingerprint(self) -> str:
+        """It changes if the rows do."""
+        return "-".join(source.fingerprint for source in self.sources)
+
+    @property
+    def test_count(self) -> int:
+        return sum(len(source.eval_tasks) for source in self.sources)
+
+    def tasks_at(self, step: int) -> list[list[int]]:
+        """The indices for each source."""
+        weights = [source.settings.weight for source in self.sources]
+        before, after = (apportion(weights, done * self.tasks_per_step) for done in (step - 1, step))
+        return [
+            [*map(source.task_at, range(start, stop))]
+            for source, start, stop in zip(self.sources, before, after, strict=True)
+        ]
+
+
+def apportion(weights: Sequence[float], total: int) -> list[int]:
+    """Split `total` by Sainte-Laguë's method, under which no share shrinks as the total grows."""
+    exact = [Fraction(weight) for weight in weights]
+    shares = [max(int(weight / sum(exact) * (total - len(exact))), 0) for weight in exact]
+    for _ in range(total - sum(shares)):
+        shares[max(range(len(exact)), key=lambda place: exact[place] / (2 * shares[place] + 1))] += 1
+    return shares
 
 
 @contextmanager
 def plan_tasks(recipe: Recipe) -> Iterator[TaskPlan]:
-    """Open the envs. Test tasks are `eval.kwargs.data`, the test split, or else a held-out tenth."""
-    env, evaluation = recipe.env, recipe.eval
+    """Open the envs. The tasks of a mix share `eval.tasks` equally, so that a rare one is measured too."""
+    tasks = {"": MixedTask(**dict(recipe.env), eval_kwargs=recipe.eval.kwargs)} if recipe.env else recipe.mix
+    total_weight = sum(task.weight for task in tasks.values())
     with ExitStack() as stack:
-        slots = min(recipe.tasks_per_step * recipe.group_size, _MAX_SLOTS)
-        train_envs = stack.enter_context(closing(open_task(env.id, slots, env.kwargs)))
-        source, has_eval_data = train_envs.task_env, "data" in evaluation.kwargs
-        if source.has_splits and source.split == "test" and not has_eval_data:
-            raise InputError("split=test would train on the tasks that the run is tested on")
-        shared_kwargs = {key: value for key, value in env.kwargs.items() if key != "split"}
-        eval_envs = open_test_task(
-            env.id, min(evaluation.tasks, _MAX_SLOTS), shared_kwargs | evaluation.kwargs
-        )
-        stack.enter_context(closing(eval_envs))
-        train_keys, eval_keys = _keys(source), _keys(eval_envs.task_env)
-        train_rows, eval_tasks = _split(
-            recipe, train_keys, eval_keys, not (source.has_splits or has_eval_data)
-        )
-        fingerprint = hashlib.sha256(_ADDRESS.sub("", repr((train_keys, eval_keys))).encode()).hexdigest()[
-            :16
-        ]
-        yield TaskPlan(recipe, train_envs, eval_envs, train_rows, eval_tasks, fingerprint)
+        sources = []
+        for (name, task), tests in zip(
+            sorted(tasks.items()), apportion([1] * len(tasks), recipe.eval.tasks), strict=True
+        ):
+            groups = math.ceil(recipe.tasks_per_step * task.weight / total_weight)
+            with naming(name):
+                sources.append(_open(stack, name, task, recipe.seed, groups * recipe.group_size, tests))
+        yield TaskPlan(sources, recipe.tasks_per_step)
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Say which task of a mix an error is about."""
+    try:
+        yield
+    except ToolgymError as error:
+        if name:
+            error.args = (f"mix.{name}: {error}",)
+        raise
+
+
+def _open(stack: ExitStack, name: str, task: MixedTask, seed: int, episodes: int, tests: int) -> TaskSource:
+    """Test tasks are the evaluation's own `data`, the test split, or else a held-out tenth."""
+    train_envs = stack.enter_context(closing(open_task(task.id, min(episodes, _MAX_SLOTS), task.kwargs)))
+    source, has_eval_data = train_envs.task_env, "data" in task.eval_kwargs
+    if source.has_splits and source.split == "test" and not has_eval_data:
+        raise InputError("split=test would train on the tasks that the run is tested on")
+    eval_kwargs = {key: value for key, value in task.kwargs.items() if key != "split"} | task.eval_kwargs
+    eval_envs = stack.enter_context(closing(open_test_task(task.id, min(tests, _MAX_SLOTS), eval_kwargs)))
+    hold_out = not (source.has_splits or has_eval_data)
+    train_keys = _keys(source)
+    eval_keys = train_keys if hold_out and not task.eval_kwargs else _keys(eval_envs.task_env)
+    # Two tasks of a mix that read one file hold out the same rows, but walk through the others differently.
+    train_rows, eval_tasks = _split(seed, tests, train_keys, eval_keys, hold_out)
+    fingerprint = hashlib.sha256(repr((train_keys, eval_keys)).encode()).hexdigest()[:16]
+    own_seed = derive_seed(seed, name) if name else seed
+    return TaskSource(name, task, own_seed, train_envs, eval_envs, train_rows, eval_tasks, fingerprint)
 
 
 def _split(
-    recipe: Recipe, train_keys: list[str] | None, eval_keys: list[str] | None, hold_out: bool
+    seed: int, tests: int, train_keys: list[int] | None, eval_keys: list[int] | None, hold_out: bool
 ) -> tuple[Sequence[int] | None, Sequence[int]]:
     """Split by content, so that no copy of a test row is trained on."""
     if eval_keys is None:
-        return None if train_keys is None else range(len(train_keys)), range(recipe.eval.tasks)
+        return None if train_keys is None else range(len(train_keys)), range(tests)
     row_of = {key: row for row, key in enumerate(eval_keys)}
-    reserved = random.Random(derive_seed(recipe.seed, "split")).sample(list(row_of), len(row_of))
+    reserved = random.Random(derive_seed(seed, "split")).sample(list(row_of), len(row_of))
     if hold_out:
         reserved = reserved[: max(len(reserved) // 10, 1)]
-    eval_tasks = sorted(row_of[key] for key in reserved[: recipe.eval.tasks])
+    eval_tasks = sorted(row_of[key] for key in reserved[:tests])
     if train_keys is None:
         return None, eval_tasks
     kept_out = set(reserved)
@@ -100,11 +154,12 @@ def _split(
     return train_rows, eval_tasks
 
 
-def _keys(env: ChatEnv) -> list[str] | None:
+def _keys(env: ChatEnv) -> list[int] | None:
     return None if env.num_tasks is None else [_key(env.task_at(row)) for row in range(env.num_tasks)]
 
 
-def _key(task: Task) -> str:
+def _key(task: Task) -> int:
     """Rows that ask and answer the same are one task, whatever their ids."""
     prompt = task.get("question") or task.get("prompt")
-    return repr((prompt, task["answer"]) if prompt and "answer" in task else task)
+    text = repr((prompt, task["answer"])) if prompt and "answer" in task else _ADDRESS.sub("", repr(task))
+    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:12])

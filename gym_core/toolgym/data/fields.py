@@ -15,14 +15,15 @@ Columns = Mapping[str, str]
 
 def load_fields(data: Table, columns: Columns | None, split: str = "train") -> Rows:
     """Load rows, with each field in `columns` taken from the column, or dotted path, that it names."""
+    pairs = column_pairs(columns)
+    return load_rows(data, split, (column for _, column in pairs)).derive(with_fields, pairs)
+
+
+def column_pairs(columns: Columns | None) -> tuple[tuple[str, str], ...]:
     columns = {} if columns is None else columns
-    if not isinstance(columns, Mapping) or not all(
-        isinstance(each, str) for each in (*columns, *columns.values())
-    ):
-        raise InputError(
-            f"columns must map fields to column names, as in {{question: Problem}}, not {columns!r}"
-        )
-    return load_rows(data, split, columns.values()).derive(_with_fields, tuple(columns.items()))
+    if isinstance(columns, Mapping) and all(isinstance(each, str) for each in (*columns, *columns.values())):
+        return tuple(columns.items())
+    raise InputError(f"columns must name a column for each field, as {{question: Problem}}, not {columns!r}")
 
 
 def own_prompt(task: Task) -> list[Message] | None:
@@ -35,10 +36,10 @@ def own_prompt(task: Task) -> list[Message] | None:
     return prompt
 
 
-def _with_fields(rows: Rows, columns: tuple[tuple[str, str], ...]) -> Rows:
-    if columns or "prompt" in rows[0]:
-        return rows.replaced(OnDemand(functools.partial(_renamed, columns), rows))
-    return rows
+def with_fields(rows: Rows, columns: tuple[tuple[str, str], ...]) -> Rows:
+    if not columns and "prompt" not in rows[0]:
+        return rows
+    return rows.replaced(OnDemand(functools.partial(_renamed, columns), rows))
 
 
 def _renamed(columns: tuple[tuple[str, str], ...], row: Task) -> Task:

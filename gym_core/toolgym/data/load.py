@@ -40,12 +40,12 @@ def share_rows(arguments: MutableMapping[str, Any]) -> None:
 def _in_memory(data: Any, name: str) -> Rows:
     if isinstance(data, Rows):
         return data
-    if isinstance(data, Mapping) or not isinstance(data, Iterable):
-        raise InputError(f"{name} must be a list of rows, a path or a hub id, not {type(data).__name__}")
     if hasattr(data, "column_names") and hasattr(data, "select"):
         return Rows(_of_dataset(data, name), name)
     if hasattr(data, "itertuples"):  # a pandas frame would give its column names
         data = data.to_dict("records")
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        raise InputError(f"{name} must be a list of rows, a path or a hub id, not {type(data).__name__}")
     rows = ({"text": row} if name == "corpus" and isinstance(row, str) else row for row in data)
     return Rows((as_task(row, f"{name}[{index}]") for index, row in enumerate(rows)), name)
 
@@ -76,6 +76,11 @@ def file_revision(path: Path) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=16)
 def _load_file(name: str, path: Path, revision: tuple[int, ...], expected_names: frozenset[str]) -> Rows:
+    return read_file(name, path, expected_names)
+
+
+def read_file(name: str, path: Path, expected_names: frozenset[str]) -> Rows:
+    """Read a file that need not stay in memory."""
     suffix = Path(name.lower().removesuffix(".gz")).suffix
     if suffix not in _FORMATS:
         raise InputError(f"{name}: a data file's name must end in {', '.join(_FORMATS)}, with or without .gz")

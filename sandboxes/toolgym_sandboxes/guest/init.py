@@ -60,7 +60,7 @@ class _Supervisor:
         os.set_blocking(self._deadlines, False)
         self._hang_up = select.poll()
         self._hang_up.register(HOST_IN, 0)
-        # A signal with a handler would reach this process, and a job could flood it. This one is only awaited.
+        # A job could flood any signal that has a handler here, so this one is only awaited.
         signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGCHLD])
 
     def run_episode(self) -> bool:

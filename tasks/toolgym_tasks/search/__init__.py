@@ -1,0 +1,5 @@
+"""Questions that are answered by searching a corpus."""
+
+from toolgym_tasks.search.env import SearchEnv
+
+__all__ = ["SearchEnv"]

@@ -1,0 +1,134 @@
+"""A corpus, and its copy on disk. Its contents name that copy, so a changed corpus gets another."""
+
+import functools
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import filelock
+import platformdirs
+import pyarrow as pa
+
+from toolgym import InfrastructureError, InputError
+from toolgym.chat.messages import well_formed
+from toolgym.data.fields import Columns, column_pairs, load_fields, with_fields
+from toolgym.data.load import Table, file_revision, read_file
+from toolgym.data.sources import Rows
+from toolgym.errors import describe
+from toolgym_tasks.search.layouts import Passage, passages
+
+FORMAT = 1
+_BATCH = 10_000
+_SCHEMA = pa.schema({"title": pa.large_string(), "text": pa.large_string()})
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """`rows` is called only if the corpus is not on disk yet."""
+
+    digest: str
+    rows: Callable[[], Rows] = field(compare=False)
+
+    @classmethod
+    def of(cls, source: Table, columns: Columns | None = None) -> "Corpus":
+        if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).is_file():
+            pairs = column_pairs(columns)
+            identity = repr((_file_digest(path.absolute(), file_revision(path)), path.suffixes[-2:], pairs))
+            rows = functools.partial(_file_rows, os.fspath(source), path.absolute(), pairs)
+            return cls(hashlib.sha256(identity.encode()).hexdigest(), rows)
+        return load_fields(source, columns).derive(of_rows)
+
+    @property
+    def home(self) -> Path:
+        cache = Path(os.environ.get("TOOLGYM_CACHE") or platformdirs.user_cache_dir("toolgym")).expanduser()
+        return cache / f"corpora-{FORMAT}" / self.digest[:32]
+
+    def folder(self, name: str, build: Callable[[Path], None]) -> Path:
+        """Return a folder of this corpus, which the first process to need it fills."""
+        folder = self.home / name
+        if not folder.exists():
+            unfinished = folder.with_name(f"{name}.unfinished")
+            try:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                with filelock.FileLock(folder.with_name(f"{name}.lock")):
+                    if not folder.exists():
+                        shutil.rmtree(unfinished, ignore_errors=True)
+                        unfinished.mkdir()
+                        build(unfinished)
+                        unfinished.rename(folder)
+            except OSError as error:
+                raise InfrastructureError(
+                    f"cannot write an index in {self.home} ({describe(error)}); "
+                    "name another folder in TOOLGYM_CACHE"
+                ) from error
+        return folder
+
+
+class Passages:
+    """A corpus's different passages, mapped into memory."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        folder = corpus.folder("passages", lambda folder: _write(corpus.rows(), folder / "passages.arrow"))
+        self._table = pa.ipc.open_file(pa.memory_map(str(folder / "passages.arrow"))).read_all()
+
+    def __len__(self) -> int:
+        return int(self._table.num_rows)
+
+    def __getitem__(self, number: int) -> Passage:
+        return Passage(*(column[number].as_py() for column in self._table.columns))
+
+    def texts(self) -> Iterator[list[str]]:
+        """What is searched, in batches."""
+        for batch in self._table.to_batches():
+            yield [
+                f"{title}\n{text}".strip() for title, text in zip(*batch.to_pydict().values(), strict=True)
+            ]
+
+
+def of_rows(rows: Rows) -> Corpus:
+    digest = hashlib.sha256()
+    for _, fingerprint in _different(rows):
+        digest.update(fingerprint)
+    return Corpus(digest.hexdigest(), functools.partial(_same, rows))
+
+
+def _same(rows: Rows) -> Rows:
+    return rows
+
+
+@functools.lru_cache(maxsize=16)
+def _file_digest(path: Path, revision: tuple[int, ...]) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {describe(error)}") from error
+
+
+def _file_rows(name: str, path: Path, columns: tuple[tuple[str, str], ...]) -> Rows:
+    return with_fields(read_file(name, path, frozenset(column.lower() for _, column in columns)), columns)
+
+
+def _different(rows: Rows) -> Iterator[tuple[Passage, bytes]]:
+    seen = set()
+    for row in rows:
+        for passage in passages(row):
+            fingerprint = hashlib.sha256("\0".join(passage).encode(errors="replace")).digest()
+            if passage.text and fingerprint not in seen:
+                seen.add(fingerprint)
+                yield passage, fingerprint
+    if not seen:
+        raise InputError(f"{rows.name} has no passage with any text")
+
+
+def _write(rows: Rows, path: Path) -> None:
+    remaining: Iterable[Passage] = (passage for passage, _ in _different(rows))
+    with pa.ipc.new_file(str(path), _SCHEMA) as file:
+        while batch := list(islice(remaining, _BATCH)):
+            file.write(
+                pa.record_batch([[*map(well_formed, column)] for column in zip(*batch, strict=True)], _SCHEMA)
+            )

@@ -1,0 +1,144 @@
+"""A database's tables, keys and a few of its rows."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from toolgym_tasks.sql.database import Database, Reader, open_database, quoted
+from toolgym_tasks.sql.hints import Hints, read_hints
+from toolgym_tasks.sql.syntax import parse
+from toolgym_tasks.sql.values import Column
+
+_SAMPLE_ROWS = 40
+_LONGEST_SAMPLE = 2000
+
+
+@dataclass(frozen=True)
+class ForeignKey:
+    columns: tuple[str, ...]
+    parent: str
+    parent_columns: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Names are in lower case. `unique` has the columns that are in any key."""
+
+    name: str
+    statements: list[str]
+    columns: list[Column]
+    unique: set[str]
+    foreign_keys: list[ForeignKey]
+    samples: list[dict[str, Any]]
+
+
+class Catalog:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._entries = self._ask(
+            "SELECT type, tbl_name, sql FROM sqlite_master "
+            "WHERE sql IS NOT NULL AND substr(name, 1, 7) <> 'sqlite_' ORDER BY rowid"
+        )
+        self.definitions = {
+            name.lower(): sql for kind, name, sql in self._entries if kind in ("table", "view")
+        }
+        self._views = {name.lower() for kind, name, _ in self._entries if kind == "view"}
+        self.table = functools.cache(self._table)
+        self.column_names = functools.cache(self._column_names)
+
+    def tables_for(self, read: Iterable[str]) -> list[Table] | None:
+        """The tables that were read, and those that link them. None if one is virtual."""
+        wanted = {name for name in read if name in self.definitions} - self._views
+        if any(self.definitions[name].upper().startswith("CREATE VIRTUAL") for name in wanted):
+            return None
+        linking = {name for name in self._ancestors(wanted) if self._ancestors({name}) & wanted}
+        return [self.table(name) for name in sorted(wanted | linking)]
+
+    def views_for(self, read: Iterable[str]) -> list[str]:
+        return [self.definitions[name] for name in sorted(self._views.intersection(read))]
+
+    def own_hints(self, read: frozenset[str]) -> Hints:
+        """The literals of views and CHECK constraints."""
+        hints = Hints()
+        for name in read & self.definitions.keys():
+            if name in self._views or "CHECK" in self.definitions[name].upper():
+                sql = self.definitions[name]
+                hints |= read_hints(sql, parse(sql), self.column_names(read))
+        return hints
+
+    def _column_names(self, read: frozenset[str]) -> frozenset[str]:
+        tables = (read & self.definitions.keys()) - self._views
+        return frozenset(column.name for name in tables for column in self.table(name).columns)
+
+    def _ancestors(self, names: set[str]) -> set[str]:
+        found: set[str] = set()
+        while names := {key.parent for name in names for key in self.table(name).foreign_keys} - found:
+            found |= names
+        return found
+
+    def _table(self, name: str) -> Table:
+        stored = [row for row in self._pragma("table_xinfo", name) if not row[6]]  # not generated
+        names = [row[1].lower() for row in stored]
+        listed = ", ".join(quoted(row[1]) for row in stored)
+        rows = self._ask(f"SELECT {listed} FROM {self._spelled(name)} LIMIT {_SAMPLE_ROWS}")
+        samples = [dict(zip(names, map(_shortened, row), strict=True)) for row in rows]
+        columns = [
+            Column.of(
+                column.lower(), declared, not (not_null or in_key), [each[column.lower()] for each in samples]
+            )
+            for _, column, declared, not_null, _, in_key, _ in stored
+        ]
+        unique = set(self._primary_key(name))
+        for _, index, is_unique, *_ in self._pragma("index_list", name):
+            indexed = (
+                [row[2] for row in self._ask(f"PRAGMA index_info({quoted(index)})")] if is_unique else []
+            )
+            unique.update(names if None in indexed else map(str.lower, indexed))  # None is an expression
+        indexes = [
+            sql
+            for kind, table, sql in self._entries
+            if kind == "index" and table.lower() == name and sql.upper().startswith("CREATE UNIQUE")
+        ]
+        return Table(
+            name, [self.definitions[name], *indexes], columns, unique, self._foreign_keys(name), samples
+        )
+
+    def _foreign_keys(self, name: str) -> list[ForeignKey]:
+        keys = []
+        for _, group in groupby(self._pragma("foreign_key_list", name), key=lambda row: row[0]):
+            parts = list(group)
+            parent = parts[0][2].lower()
+            if parent not in self.definitions or parent in self._views:
+                continue
+            targets = [row[4].lower() for row in parts if row[4]] or self._primary_key(parent)
+            existing = {row[1].lower() for row in self._pragma("table_info", parent)}
+            if len(targets) == len(parts) and existing.issuperset(
+                targets
+            ):  # SQLite accepts keys that lead nowhere
+                keys.append(ForeignKey(tuple(row[3].lower() for row in parts), parent, tuple(targets)))
+        return keys
+
+    def _primary_key(self, name: str) -> list[str]:
+        rows = sorted(self._pragma("table_info", name), key=lambda row: row[5])
+        return [row[1].lower() for row in rows if row[5]]
+
+    def _pragma(self, pragma: str, table: str) -> list[Any]:
+        return self._ask(f"PRAGMA {pragma}({self._spelled(table)})")
+
+    def _spelled(self, name: str) -> str:
+        """SQLite ignores the case of ASCII letters only."""
+        return quoted(next(table for _, table, _ in self._entries if table.lower() == name))
+
+    def _ask(self, sql: str) -> list[Any]:
+        return self._reader.connection.execute(sql).fetchall()
+
+
+def _shortened(value: Any) -> Any:
+    return value[:_LONGEST_SAMPLE] if isinstance(value, str | bytes) else value
+
+
+@functools.lru_cache(maxsize=32)
+def catalog_of(database: Database) -> Catalog:
+    return Catalog(open_database(database))

@@ -1,0 +1,167 @@
+"""A SQLite database that can be read, and nothing more."""
+
+import functools
+import random
+import sqlite3
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolgym import InfrastructureError, InputError
+from toolgym.data.load import file_revision
+
+MAX_RESULT_ROWS = 1_000_000
+MAX_RESULT_CHARACTERS = 2**27
+MAX_VALUE_BYTES = 2**26
+
+Record = tuple[Any, ...]
+
+_READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE, sqlite3.SQLITE_FUNCTION}
+_REFUSED_FUNCTIONS = {"load_extension", "fts3_tokenizer"}
+# Their argument names what to describe. For any other pragma, an argument is a new value.
+_DESCRIBING_PRAGMAS = {
+    "table_info",
+    "table_xinfo",
+    "table_list",
+    "index_list",
+    "index_info",
+    "index_xinfo",
+    "foreign_key_list",
+}
+_OUTAGES = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_CORRUPT}
+
+
+class QueryError(Exception):
+    """A query is refused, wrong or too large. Whose fault that is depends on whose query it was."""
+
+
+@dataclass(frozen=True)
+class Database:
+    """A file as it was at some moment, or a script that builds a database."""
+
+    path: str = ""
+    revision: tuple[int, ...] = ()
+    script: str = ""
+
+    @classmethod
+    def at(cls, path: Path) -> "Database":
+        path = path.resolve()
+        journals = (Path(f"{path}-wal"), Path(f"{path}-journal"))
+        files = (path, *(journal for journal in journals if journal.exists()))
+        return cls(str(path), tuple(part for file in files for part in file_revision(file)))
+
+    @property
+    def name(self) -> str:
+        return self.path or "the schema"
+
+
+@dataclass(frozen=True)
+class Result:
+    columns: list[str]
+    rows: list[Record]
+    is_whole: bool
+
+
+class Reader:
+    """`read` holds the tables and views that the last query read, in lower case."""
+
+    def __init__(self, connection: sqlite3.Connection | None = None) -> None:
+        self.connection = connection or connect(":memory:")
+        self.read: set[str] = set()
+        self._random = random.Random()
+        self._has_drawn = False
+        self.connection.create_function("random", 0, self._draw)
+
+    def run(self, sql: str, max_rows: int = MAX_RESULT_ROWS) -> Result:
+        self.read, self._has_drawn = set(), False
+        try:
+            cursor = self.connection.execute(sql)
+            if cursor.description is None:
+                raise QueryError("that is not a query")
+            rows: list[Record] = []
+            size = 0
+            for row in cursor:
+                for value in row:
+                    size += len(value) + 8 if isinstance(value, str | bytes) else 8
+                if len(rows) == max_rows or size > MAX_RESULT_CHARACTERS:
+                    break
+                rows.append(row)
+            else:
+                return Result([column[0] for column in cursor.description], rows, True)
+            cursor.close()
+            return Result([column[0] for column in cursor.description], rows, False)
+        except MemoryError:
+            raise QueryError("the query needs too much memory") from None
+        except (sqlite3.Error, ValueError) as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in _OUTAGES:
+                raise InfrastructureError(f"the database cannot be read: {error}") from error
+            raise QueryError(
+                "only reading is allowed" if code == sqlite3.SQLITE_AUTH else str(error)
+            ) from None
+
+    def authorize(
+        self, action: int, first: str | None, second: str | None, _: object, view: str | None
+    ) -> int:
+        if action == sqlite3.SQLITE_READ:
+            self.read.update(name.lower() for name in (first, view) if name)
+        if action == sqlite3.SQLITE_UPDATE and first == "sqlite_master":
+            return sqlite3.SQLITE_IGNORE  # older versions ask this before a function such as json_each
+        if action == sqlite3.SQLITE_PRAGMA:
+            pragma = str(first).lower()
+            allowed = pragma in _DESCRIBING_PRAGMAS or (
+                pragma in ("data_version", "page_size") and not second
+            )
+        else:
+            allowed = action in _READING and not (
+                action == sqlite3.SQLITE_FUNCTION and second in _REFUSED_FUNCTIONS
+            )
+        return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
+
+    def _draw(self) -> int:
+        """The same query gives the same rows, so that episodes repeat."""
+        if not self._has_drawn:
+            self._random.seed(0)
+            self._has_drawn = True
+        return self._random.getrandbits(64) - 2**63
+
+
+def connect(address: str) -> sqlite3.Connection:
+    # A cached statement would not meet the authorizer again.
+    connection = sqlite3.connect(address, uri=True, isolation_level=None, cached_statements=0)
+    connection.text_factory = functools.partial(str, encoding="utf-8", errors="replace")
+    connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
+    connection.execute("PRAGMA temp_store = MEMORY")  # where the limit on memory covers it
+    return connection
+
+
+@functools.lru_cache(maxsize=32)
+def open_database(database: Database) -> Reader:
+    try:
+        connection = _open_file(database) if database.path else _build(database.script)
+        connection.execute("SELECT count(*) FROM sqlite_master")
+        connection.execute("PRAGMA query_only = ON")
+    except (sqlite3.Error, ValueError, MemoryError) as error:
+        kind = InfrastructureError if "locked" in str(error) else InputError
+        raise kind(f"{database.name} cannot be opened as a SQLite database: {error}") from error
+    reader = Reader(connection)
+    connection.set_authorizer(reader.authorize)
+    return reader
+
+
+def _open_file(database: Database) -> sqlite3.Connection:
+    # Even a reader leaves two files beside a database in WAL mode, unless it is told that nobody is writing.
+    with Path(database.path).open("rb") as file:
+        is_idle_wal = file.read(20)[18:] == b"\2\2" and not Path(f"{database.path}-wal").exists()
+    return connect(f"{Path(database.path).as_uri()}?mode=ro{'&immutable=1' * is_idle_wal}")
+
+
+def _build(script: str) -> sqlite3.Connection:
+    connection = connect(":memory:")
+    connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # a row of data has no business with files
+    connection.executescript(script)
+    return connection
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'

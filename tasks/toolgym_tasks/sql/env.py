@@ -1,0 +1,175 @@
+"""The env of every SQL task."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from toolgym import InputError, Task, Turn, Verdict
+from toolgym.chat.messages import Message
+from toolgym.data.fields import own_prompt
+from toolgym.data.load import Data
+from toolgym.data.sources import CHECKED_AT_ONCE, Row, Rows
+from toolgym.errors import require_count, suggestion
+from toolgym.tools.toolbox import ToolError
+from toolgym_tasks.fences import fenced, last_fence
+from toolgym_tasks.levels import generated_unless
+from toolgym_tasks.python_tool import PythonToolEnv
+from toolgym_tasks.sandboxing import require_seconds
+from toolgym_tasks.sql.database import Database
+from toolgym_tasks.sql.explore import schema_of, script_in_sqlite, show_rows
+from toolgym_tasks.sql.judge import judge
+from toolgym_tasks.sql.locate import find_database
+from toolgym_tasks.sql.problems import LEVELS, make_problem
+from toolgym_tasks.sql.published import judge_as_bird, judge_as_spider
+from toolgym_tasks.sql.syntax import DIALECTS, SQLITE
+from toolgym_tasks.sql.workers import POOL, OutOfTimeError
+from toolgym_tasks.tags import inert, last_tag
+
+INSTRUCTION = "Answer with one {dialect} query in a ```sql block."
+_LANGUAGE = re.compile(r"\w*sql\w*|postgres|duckdb", re.IGNORECASE)
+_JUDGES: dict[str, Callable[..., Verdict]] = {
+    "variants": functools.partial(judge, vary=True),
+    "rows": functools.partial(judge, vary=False),
+    "spider": judge_as_spider,
+    "bird": judge_as_bird,
+}
+
+
+def _fenced_answer(task: Task) -> str:
+    return fenced(task["answer"], "sql")
+
+
+class SQLEnv(PythonToolEnv):
+    """Questions about a database in four levels, or your own rows of `question`, `answer` and `database`.
+
+    Args:
+        level: 1 to 4, for generated questions. By default, all levels.
+        databases: The folder that rows' databases are in. By default the data file's, or the working folder.
+        match: "variants", "rows", "spider" or "bird".
+        dialect: The dialect of the model's queries, and of the rows' answers and schemas.
+        timeout: Seconds of processor time for a query.
+        max_rows: How many rows the tool shows.
+    """
+
+    def __init__(
+        self,
+        data: Data | None = None,
+        *,
+        level: int | None = None,
+        databases: str | os.PathLike[str] | None = None,
+        match: str = "variants",
+        dialect: str = SQLITE,
+        timeout: float = 5.0,
+        max_rows: int = 20,
+        instruction: str = INSTRUCTION,
+        **kwargs: Any,
+    ) -> None:
+        for name, value, known in (("match", match, _JUDGES), ("dialect", dialect, DIALECTS)):
+            if not isinstance(value, str) or value not in known:
+                raise InputError(f"there is no {name} {value}; {suggestion(str(value), known)}")
+        self._match = match
+        self._dialect = dialect
+        self._own_dialect = SQLITE if data is None else dialect
+        self._timeout = require_seconds("timeout", timeout)
+        self._max_rows = require_count("max_rows", max_rows)
+        self._instruction = instruction.replace("{dialect}", "SQLite" if dialect == SQLITE else dialect)
+        self._database = Database()
+        generate = functools.partial(make_problem, dialect=dialect)
+        defaults: dict[str, Any] = {"verifier": self._verify, "solution": _fenced_answer}
+        tools = [self.sql, *kwargs.pop("tools", ())]
+        super().__init__(generated_unless(data, level, LEVELS, generate), tools=tools, **defaults | kwargs)
+        file = self._tasks.file if isinstance(self._tasks, Rows) else None
+        beside_data = [*([file.parent] if file else []), Path.cwd()]
+        self._roots = (
+            [Path(databases).expanduser().absolute()] if databases else list(dict.fromkeys(beside_data))
+        )
+        if isinstance(self._tasks, Rows):
+            self._tasks.derive(_require_databases, *self._roots)
+
+    @classmethod
+    def read_row(cls, row: Task) -> Row:
+        if not any(row.get(name) for name in ("database", "db_id", "schema")):
+            raise InputError(f"{row.origin} needs a 'database' (a path), a 'db_id' or a 'schema' (a script)")
+        return {**row, "question": row.text("question"), "answer": row.text("answer", "sql", "query")}
+
+    def begin(self, task: Task) -> str | list[Message]:
+        try:
+            if _names_a_file(task):
+                self._database = Database.at(find_database(task, self._roots))
+            else:
+                self._database = _from_script(task.text("schema"), self._own_dialect)
+            schema = fenced(inert(_schema(self._database)), "sql")
+        except InputError as error:
+            raise InputError(f"{task.origin}: {str(error).removeprefix(task.origin + ': ')}") from error
+        hint = f"Hint: {task['evidence']}" if task.get("evidence") else ""
+        return own_prompt(task) or "\n".join(
+            filter(None, [schema, task["question"], hint, self._instruction])
+        )
+
+    def sql(self, query: str) -> str:
+        """Run a read-only query, and see its first rows."""
+        try:
+            text, failed = POOL.call(
+                show_rows, self._database, query, self._dialect, self._max_rows, self._timeout
+            )
+        except OutOfTimeError:
+            text, failed = f"stopped after {self._timeout:g} s", True
+        if failed:
+            raise ToolError(inert(text))
+        return inert(text)
+
+    def respond(self, response: str) -> Turn:
+        """SkyRL's prompts ask for tags in place of tool calls."""
+        if own_prompt(self.task) and "<solution>" not in response and (query := last_tag(response, "sql")):
+            try:
+                return Turn(f"<observation>{self.sql(query)}</observation>")
+            except ToolError as error:
+                return Turn(f"<observation>Error: {error}</observation>")
+        return super().respond(response)
+
+    def _verify(self, response: str, task: Task) -> Verdict:
+        tagged = last_tag(response, "solution") if own_prompt(task) else None
+        if (query := last_fence(tagged or response, _LANGUAGE) or tagged) is None:
+            return Verdict(0.0, "no SQL code block")
+        arguments = self._database, task["answer"], query, self._dialect, self._timeout
+        try:
+            return POOL.call(_JUDGES[self._match], *arguments)
+        except OutOfTimeError:
+            return Verdict(0.0, "the query ran out of time")
+        except InputError as error:
+            raise InputError(f"{task.origin}: {error}") from error
+
+
+class SpiderEnv(SQLEnv):
+    """Questions about databases from many fields (Yu et al., 2018). `databases=` names their folder."""
+
+    def __init__(self, data: Data = "xlangai/spider", **kwargs: Any) -> None:
+        super().__init__(data, **kwargs)
+
+    @classmethod
+    def read_row(cls, row: Task) -> Row:
+        return super().read_row(Task({**row, "answer": row.text("query", "answer", "sql")}, row.origin))
+
+
+def _names_a_file(task: Task) -> bool:
+    return bool(task.get("database") or not task.get("schema"))
+
+
+def _require_databases(rows: Rows, *roots: Path) -> None:
+    tasks = filter(_names_a_file, islice(rows, CHECKED_AT_ONCE))
+    for task in {str(task.get("database") or task["db_id"]): task for task in reversed(list(tasks))}.values():
+        find_database(task, list(roots))
+
+
+@functools.lru_cache(maxsize=256)
+def _schema(database: Database) -> str:
+    return POOL.call(schema_of, database)
+
+
+@functools.lru_cache(maxsize=256)
+def _from_script(script: str, dialect: str) -> Database:
+    return Database(script=script if dialect == SQLITE else POOL.call(script_in_sqlite, script, dialect))

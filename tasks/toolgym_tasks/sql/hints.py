@@ -1,0 +1,119 @@
+"""What a query says about the rows that would test it."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from sqlglot import TokenType, exp
+
+from toolgym_tasks.sql.syntax import tokens
+
+ANY_COLUMN = ""
+MAX_GROUP = 500
+_LARGEST_NUMBER = 1e15  # beyond it, sums overflow
+_LONGEST_TEXT = 1000
+
+Literal = int | float | str
+
+
+@dataclass(frozen=True)
+class Hints:
+    """Columns go by their bare names, in lower case.
+
+    Attributes:
+        literals: Each with a column that it is compared with.
+        links: Columns that are compared with each other.
+        counts: Numbers of rows that matter, from LIMIT or from comparing a count.
+    """
+
+    literals: frozenset[tuple[str, Literal]] = frozenset()
+    links: frozenset[tuple[str, str]] = frozenset()
+    counts: frozenset[int] = frozenset()
+
+    def __or__(self, other: "Hints") -> "Hints":
+        return Hints(self.literals | other.literals, self.links | other.links, self.counts | other.counts)
+
+    def covers(self, other: "Hints") -> bool:
+        return self.literals >= other.literals and self.counts >= other.counts
+
+
+def read_hints(sql: str, tree: exp.Expr | None, columns: Collection[str]) -> Hints:
+    if tree is None:
+        values = (
+            _value(token.text, token.token_type is not TokenType.NUMBER)
+            for token in tokens(sql)
+            if token.token_type in (TokenType.NUMBER, TokenType.STRING)
+        )
+        return Hints(frozenset((ANY_COLUMN, value) for value in values if value is not None))
+    literals: set[tuple[str, Literal]] = set()
+    links, counts = set(), set()
+    for node in tree.walk():
+        if isinstance(node, exp.EQ | exp.In) and len(names := _names(node, columns)) > 1:
+            links.add((names[0], names[1]))
+        if (value := _literal(node, columns)) is None:
+            continue
+        names, counts_rows = _compared_with(node, columns)
+        literals.update((name, value) for name in names)
+        if counts_rows and isinstance(value, int) and 1 < value <= MAX_GROUP:
+            counts.add(value)
+    return Hints(frozenset(literals), frozenset(links), frozenset(counts))
+
+
+def _literal(node: exp.Expr, columns: Collection[str]) -> Literal | None:
+    if _is_quoted_text(node, columns):
+        return _value(node.name, is_text=True)
+    if not isinstance(node, exp.Literal) or isinstance(
+        node.parent, exp.Ordered | exp.Group | exp.DataTypeParam
+    ):
+        return None
+    return _value("-" * (isinstance(node.parent, exp.Neg) and not node.is_string) + node.name, node.is_string)
+
+
+def _is_quoted_text(node: exp.Expr, columns: Collection[str]) -> bool:
+    """SQLite reads "France" as text if no column has that name."""
+    return (
+        isinstance(node, exp.Column)
+        and not node.table
+        and bool(node.this.args.get("quoted"))
+        and node.name.lower() not in columns
+    )
+
+
+def _value(text: str, is_text: bool) -> Literal | None:
+    if is_text:
+        return text if len(text) <= _LONGEST_TEXT else None
+    return as_number(text)
+
+
+def as_number(text: str) -> int | float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    if not abs(number) < _LARGEST_NUMBER:
+        return None
+    return int(number) if number.is_integer() else number
+
+
+def _compared_with(literal: exp.Expr, columns: Collection[str]) -> tuple[list[str], bool]:
+    """The nearest columns around it, and whether it may be a number of rows."""
+    for around in _ancestors(literal):
+        if isinstance(around, exp.Limit | exp.Offset):
+            return [], True
+        counts_rows = around.find(exp.Count, exp.Sum, exp.Window) is not None
+        if (names := _names(around, columns)) or counts_rows:
+            known = [name if name in columns else ANY_COLUMN for name in names]  # such as an alias
+            return known, counts_rows or ANY_COLUMN in known
+    return [], False
+
+
+def _ancestors(node: exp.Expr) -> Iterator[exp.Expr]:
+    """A subquery that only lists constants is seen through."""
+    while (parent := node.parent) is not None and not (
+        isinstance(parent, exp.Select) and parent.args.get("from_")
+    ):
+        yield (node := parent)
+
+
+def _names(node: exp.Expr, columns: Collection[str]) -> list[str]:
+    found = node.find_all(exp.Column, bfs=False)
+    return [each.name.lower() for each in found if not _is_quoted_text(each, columns)]

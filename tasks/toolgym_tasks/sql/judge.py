@@ -1,0 +1,142 @@
+"""Whether a query answers as the reference does. This runs in a worker."""
+
+import functools
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import cachetools
+from sqlglot import exp
+
+from toolgym import InputError, Verdict
+from toolgym_tasks.sql.catalog import catalog_of
+from toolgym_tasks.sql.database import MAX_RESULT_ROWS, Database, QueryError, Reader, Result, open_database
+from toolgym_tasks.sql.hints import Hints, read_hints
+from toolgym_tasks.sql.reference import MAX_TIED_ROWS, Match, Reference
+from toolgym_tasks.sql.suite import Variant, choose_variants
+from toolgym_tasks.sql.syntax import one_statement, parse, require_query
+from toolgym_tasks.sql.workers import Allowance
+
+_CACHED_VALUES = 2**21
+_CACHED_BYTES = 2**27
+_SLOWER_THAN_REFERENCE = 3
+_CLOCK = re.compile(
+    r"'now'|\bcurrent_(?:date|time)|\b(?:date|time|datetime|julianday|unixepoch)\(\)", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _Goal:
+    """A reference on its database."""
+
+    database: Database
+    reference: Reference
+    result: Result
+    read: frozenset[str]
+    hints: Hints
+    seconds: float
+
+
+def judge(
+    database: Database, reference: str, response: str, dialect: str, timeout: float, vary: bool
+) -> Verdict:
+    goal = _goal(database, reference, dialect)
+    reader = open_database(database)
+    allowance = Allowance(max(timeout, _SLOWER_THAN_REFERENCE * goal.seconds))
+    try:
+        with allowance.spent():
+            sql = one_statement(response, dialect)
+            require_query(tree := parse(sql))
+            given = reader.run(sql, len(goal.result.rows) + MAX_TIED_ROWS)
+            read = goal.read | reader.read
+        match = goal.reference.match(reader, goal.result, given)
+        if match is Match.NO:
+            return Verdict(0.0, _difference(goal.result, given))
+        columns = catalog_of(database).column_names(read)
+        with allowance.spent():
+            hints = read_hints(sql, tree, columns)
+        outcomes = {match}
+        for match in _on_variants(goal, sql, tree, read, hints, allowance) if vary else ():
+            if match is Match.NO:
+                return Verdict(0.0, "right on these rows, but not on others that the schema allows")
+            outcomes.add(match)
+    except QueryError as error:
+        return Verdict(0.0, str(error)[:300])
+    return (
+        Verdict(1.0, "the same result")
+        if Match.YES in outcomes
+        else Verdict(0.0, _difference(goal.result, given))
+    )
+
+
+def _on_variants(
+    goal: _Goal, sql: str, tree: exp.Expr | None, read: frozenset[str], hints: Hints, allowance: Allowance
+) -> Iterator[Match]:
+    """The reference's own variants come first, so that a response cannot thin them out with literals."""
+    reader = _scratch_reader()
+    # On no rows, MAX gives NULL where ORDER BY and LIMIT give nothing. Both mean that there is none.
+    takes_extreme = any(each and each.find(exp.Min, exp.Max) for each in (tree, goal.reference.tree))
+    for search in (True, False)[: 1 if goal.hints.covers(hints) else 2]:
+        key = goal, read, goal.hints if search else goal.hints | hints, search
+        if search:
+            variants = _variants(*key)
+        else:
+            with allowance.spent():  # the response decides how much work this is
+                variants = _variants(*key)
+        for variant in variants:
+            reader.connection.deserialize(variant.image)
+            with allowance.spent():
+                given = reader.run(sql, len(variant.expected.rows) + MAX_TIED_ROWS)
+            if not (takes_extreme and _is_nothing(given) and _is_nothing(variant.expected)):
+                yield goal.reference.match(reader, variant.expected, given)
+
+
+def _is_nothing(result: Result) -> bool:
+    return result.rows in ([], [(None,) * len(result.columns)])
+
+
+def _difference(expected: Result, given: Result) -> str:
+    if len(given.columns) != len(expected.columns):
+        return f"expected {len(expected.columns)} columns, got {len(given.columns)}"
+    if len(given.rows) != len(expected.rows):
+        return (
+            f"expected {len(expected.rows)} rows, got {len(given.rows)}{'' if given.is_whole else ' or more'}"
+        )
+    return "the rows, or their order, differ"
+
+
+@functools.cache
+def _scratch_reader() -> Reader:
+    """It needs no authorizer, as it gets only queries that have passed the database's own."""
+    return Reader()
+
+
+def _goal(database: Database, reference: str, dialect: str) -> _Goal:
+    return (_read_goal.__wrapped__ if _CLOCK.search(reference) else _read_goal)(database, reference, dialect)
+
+
+@cachetools.cached(
+    cachetools.LRUCache(_CACHED_VALUES, lambda goal: 1000 + len(goal.result.rows) * len(goal.result.columns))
+)
+def _read_goal(database: Database, reference: str, dialect: str) -> _Goal:
+    reader, started = open_database(database), time.process_time()
+    try:
+        sql = one_statement(reference, dialect)
+        result = reader.run(sql)
+    except QueryError as error:
+        raise InputError(f"the reference query fails: {error}") from None
+    if not result.is_whole:
+        raise InputError(f"the reference query gives over {MAX_RESULT_ROWS} rows, or too much text")
+    read, seconds, parsed = frozenset(reader.read), time.process_time() - started, Reference(sql)
+    hints = read_hints(sql, parsed.tree, catalog_of(database).column_names(read))
+    return _Goal(database, parsed, result, read, hints, seconds)
+
+
+def _size(suite: list[Variant]) -> int:
+    return 1000 + sum(len(each.image) + 200 * len(each.expected.rows) for each in suite)
+
+
+@cachetools.cached(cachetools.LRUCache(_CACHED_BYTES, _size))
+def _variants(goal: _Goal, read: frozenset[str], hints: Hints, search: bool) -> list[Variant]:
+    return choose_variants(catalog_of(goal.database), goal.reference, read, hints, search)

@@ -1,0 +1,145 @@
+"""Queries run in worker processes, since only ending a process stops every query and bounds its memory."""
+
+import atexit
+import os
+import pickle
+import signal
+import sqlite3
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any, ParamSpec, TypeVar, cast
+
+from toolgym import InfrastructureError, InputError, ToolgymError
+from toolgym.errors import describe
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Worker = subprocess.Popen[bytes]
+
+MEMORY_BYTES = 2**29
+MAX_WORKERS = min(max(os.cpu_count() or 1, 4), 16)
+TASK_SECONDS = 120.0
+
+
+class OutOfTimeError(Exception):
+    """The model's query used up its processor time."""
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """A forked child must not use its parent's workers."""
+        self._idle: list[Worker] = []
+        self._slots = threading.BoundedSemaphore(MAX_WORKERS)
+
+    def call(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        with self._slots:
+            worker = self._take()
+            try:
+                _send(worker.stdin, (function, arguments, keywords))
+                error, result = pickle.load(cast("IO[bytes]", worker.stdout))
+            except (EOFError, OSError, pickle.UnpicklingError):
+                raise _cause_of_death(worker) from None
+            except BaseException:  # after Ctrl-C, say, a late reply must not reach the next caller
+                _end(worker)
+                raise
+            self._idle.append(worker)
+        if error:
+            raise error
+        return cast("T", result)
+
+    def close(self) -> None:
+        while self._idle:
+            _end(self._idle.pop())
+
+    def _take(self) -> Worker:
+        with suppress(IndexError):
+            while (worker := self._idle.pop()).poll() is not None:
+                _end(worker)
+            return worker
+        if sys.platform == "win32":
+            raise InfrastructureError("SQL tasks need Linux or macOS; on Windows, use WSL")
+        return subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+                "OPENBLAS_NUM_THREADS": "1",
+            },
+            start_new_session=True,  # out of reach of the terminal's Ctrl-C
+        )
+
+
+def _cause_of_death(worker: Worker) -> Exception:
+    with suppress(subprocess.TimeoutExpired):
+        worker.wait(10)
+    status = _end(worker)
+    if status == -signal.SIGPROF:
+        return OutOfTimeError()
+    if status == -signal.SIGVTALRM:
+        return InputError(f"the task's own SQL takes over {TASK_SECONDS:g} s")
+    return InfrastructureError(f"the SQL worker died with status {status}")
+
+
+def _end(worker: Worker) -> int:
+    worker.kill()
+    with suppress(OSError), worker:
+        pass
+    return worker.wait()
+
+
+def _send(stream: Any, message: object) -> None:
+    stream.write(pickle.dumps(message))
+    stream.flush()
+
+
+def serve() -> None:
+    """Answer calls until the parent hangs up. Each timer ends the process, with a signal of its own."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for timer in (signal.SIGPROF, signal.SIGVTALRM):
+        signal.signal(timer, signal.SIG_DFL)
+    sqlite3.connect(":memory:").execute(f"PRAGMA hard_heap_limit = {MEMORY_BYTES}")
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            function, arguments, keywords = pickle.load(sys.stdin.buffer)
+            signal.setitimer(signal.ITIMER_VIRTUAL, TASK_SECONDS)
+            try:
+                reply: tuple[Any, Any] = None, function(*arguments, **keywords)
+            except ToolgymError as error:
+                reply = error, None
+            except Exception as error:  # noqa: BLE001  the caller raises it
+                reply = InfrastructureError(f"the SQL worker failed: {describe(error)}"), None
+            _send(replies, reply)
+    os._exit(0)
+
+
+class Allowance:
+    """The model's processor time. Waiting for a core does not count, so load changes no verdict."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    @contextmanager
+    def spent(self) -> Iterator[None]:
+        tasks_own, _ = signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.setitimer(signal.ITIMER_PROF, max(self._seconds, 1e-3))
+        try:
+            yield
+        finally:
+            self._seconds, _ = signal.setitimer(signal.ITIMER_PROF, 0)
+            signal.setitimer(signal.ITIMER_VIRTUAL, tasks_own)
+
+
+POOL = _Pool()
+atexit.register(POOL.close)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=POOL.forget)
