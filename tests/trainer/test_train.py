@@ -176,22 +176,24 @@ def test_an_incomplete_model_folder_is_refused(recipe, tiny_model, tmp_path, los
 def test_one_file_is_split_and_each_epoch_serves_every_other_row_once(recipe):
     with plan_tasks(recipe("tasks_per_step=3")) as plan, plan_tasks(recipe("seed=1")) as other:
         epochs = [
-            [index for step in steps for index in plan.tasks_at(step)]
+            [index for step in steps for index in plan.tasks_at(step)[0]]
             for steps in (range(1, 7), range(7, 13))
         ]
-        assert len(plan.eval_tasks) == 2
-        assert plan.eval_tasks != other.eval_tasks
+        assert len(plan.sources[0].eval_tasks) == 2
+        assert plan.sources[0].eval_tasks != other.sources[0].eval_tasks
     assert epochs[0] != epochs[1]
-    assert all(sorted([*epoch, *plan.eval_tasks]) == list(range(20)) for epoch in epochs)
+    assert all(sorted([*epoch, *plan.sources[0].eval_tasks]) == list(range(20)) for epoch in epochs)
 
 
 def test_no_copy_of_a_test_row_is_trained_on(recipe, caplog):
     rows = [{"id": n, "question": f"Q{n % 20}", "answer": "a"} for n in range(40)]
     with plan_tasks(recipe(f"env.kwargs.data={json.dumps(rows)}")) as plan:
-        assert (len(plan.train_rows), len(plan.eval_tasks)) == (36, 2)
-        assert not {row % 20 for row in plan.train_rows} & {row % 20 for row in plan.eval_tasks}
+        assert (len(plan.sources[0].train_rows), len(plan.sources[0].eval_tasks)) == (36, 2)
+        assert not {row % 20 for row in plan.sources[0].train_rows} & {
+            row % 20 for row in plan.sources[0].eval_tasks
+        }
     with plan_tasks(recipe("eval.kwargs.data=[{question: Q3}]")) as plan:
-        assert 3 not in plan.train_rows
+        assert 3 not in plan.sources[0].train_rows
         assert "1 training rows are also test rows" in caplog.text
 
 
@@ -214,12 +216,15 @@ def test_a_run_resumes_only_on_the_same_rows_and_once_it_has_stopped(recipe, tmp
 
 def test_test_tasks_come_from_the_test_split_or_their_own_data(recipe):
     with plan_tasks(recipe("eval.kwargs.data=[{question: held}]")) as plan:
-        assert (len(plan.train_rows), plan.eval_envs.reset()[0][0][0]["content"]) == (20, "held")
+        assert (len(plan.sources[0].train_rows), plan.sources[0].eval_envs.reset()[0][0][0]["content"]) == (
+            20,
+            "held",
+        )
     with plan_tasks(recipe(task="toolgym/Math-v0")) as plan:
-        assert len(plan.eval_tasks) == 64
+        assert len(plan.sources[0].eval_tasks) == 64
         assert (
-            plan.eval_envs.reset(options={"index": 0})[0][0]
-            != plan.train_envs.reset(options={"index": 0})[0][0]
+            plan.sources[0].eval_envs.reset(options={"index": 0})[0][0]
+            != plan.sources[0].train_envs.reset(options={"index": 0})[0][0]
         )
 
 

@@ -27,17 +27,17 @@ def load_rows(data: Table, split: str = "train", expected_names: Iterable[str] =
     """Return the rows of a list, a file or a hub data set. Only the hub has splits to choose from."""
     if isinstance(data, str | os.PathLike):
         return _load_named(os.fspath(data), split, frozenset(name.lower() for name in expected_names))
-    return _in_memory(data, "data")
+    return in_memory(data, "data")
 
 
 def share_rows(arguments: MutableMapping[str, Any]) -> None:
     """Read an env's rows in place, once, or Gymnasium would copy them for every env."""
     for name in ("data", "corpus"):
         if isinstance(rows := arguments.get(name), Iterable) and not isinstance(rows, str | Mapping):
-            arguments[name] = _in_memory(rows, name)
+            arguments[name] = in_memory(rows, name)
 
 
-def _in_memory(data: Any, name: str) -> Rows:
+def in_memory(data: Any, name: str) -> Rows:
     if isinstance(data, Rows):
         return data
     if hasattr(data, "column_names") and hasattr(data, "select"):

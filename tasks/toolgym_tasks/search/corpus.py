@@ -16,7 +16,7 @@ import pyarrow as pa
 from toolgym import InfrastructureError, InputError
 from toolgym.chat.messages import well_formed
 from toolgym.data.fields import Columns, column_pairs, load_fields, with_fields
-from toolgym.data.load import Table, file_revision, read_file
+from toolgym.data.load import Table, file_revision, in_memory, read_file
 from toolgym.data.sources import Rows
 from toolgym.errors import describe
 from toolgym_tasks.search.layouts import Passage, passages
@@ -40,6 +40,7 @@ class Corpus:
             identity = repr((_file_digest(path.absolute(), file_revision(path)), path.suffixes[-2:], pairs))
             rows = functools.partial(_file_rows, os.fspath(source), path.absolute(), pairs)
             return cls(hashlib.sha256(identity.encode()).hexdigest(), rows)
+        source = source if isinstance(source, str | os.PathLike) else in_memory(source, "corpus")
         return load_fields(source, columns).derive(of_rows)
 
     @property

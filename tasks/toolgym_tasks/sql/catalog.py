@@ -1,6 +1,7 @@
 """A database's tables, keys and a few of its rows."""
 
 import functools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
@@ -48,9 +49,24 @@ class Catalog:
         self.table = functools.cache(self._table)
         self.column_names = functools.cache(self._column_names)
 
+    def named_in(self, sql: str) -> frozenset[str]:
+        """The tables and views that a query may read. The authorizer would miss those joined with USING."""
+        text = sql.lower().replace('""', '"')
+        named = {
+            name
+            for name in self.definitions
+            if name in text and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text)
+        }
+        views = [view for view in named & self._views if self.definitions[view] not in sql]
+        return (
+            self.named_in("\n".join([sql, *(self.definitions[view] for view in views)]))
+            if views
+            else frozenset(named)
+        )
+
     def tables_for(self, read: Iterable[str]) -> list[Table] | None:
         """The tables that were read, and those that link them. None if one is virtual."""
-        wanted = {name for name in read if name in self.definitions} - self._views
+        wanted = set(read) - self._views
         if any(self.definitions[name].upper().startswith("CREATE VIRTUAL") for name in wanted):
             return None
         linking = {name for name in self._ancestors(wanted) if self._ancestors({name}) & wanted}
@@ -62,14 +78,14 @@ class Catalog:
     def own_hints(self, read: frozenset[str]) -> Hints:
         """The literals of views and CHECK constraints."""
         hints = Hints()
-        for name in read & self.definitions.keys():
+        for name in read:
             if name in self._views or "CHECK" in self.definitions[name].upper():
                 sql = self.definitions[name]
                 hints |= read_hints(sql, parse(sql), self.column_names(read))
         return hints
 
     def _column_names(self, read: frozenset[str]) -> frozenset[str]:
-        tables = (read & self.definitions.keys()) - self._views
+        tables = read - self._views
         return frozenset(column.name for name in tables for column in self.table(name).columns)
 
     def _ancestors(self, names: set[str]) -> set[str]:

@@ -28,6 +28,7 @@ _DESCRIBING_PRAGMAS = {
     "index_xinfo",
     "foreign_key_list",
 }
+_READ_BY_FULL_TEXT_SEARCH = {"data_version", "page_size"}
 _OUTAGES = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_CORRUPT}
 
 
@@ -63,17 +64,15 @@ class Result:
 
 
 class Reader:
-    """`read` holds the tables and views that the last query read, in lower case."""
+    """Runs queries. The same one gives the same rows, even with `random()`, so that episodes repeat."""
 
-    def __init__(self, connection: sqlite3.Connection | None = None) -> None:
-        self.connection = connection or connect(":memory:")
-        self.read: set[str] = set()
-        self._random = random.Random()
-        self._has_drawn = False
-        self.connection.create_function("random", 0, self._draw)
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self.connection = connection
+        self._draws: list[random.Random] = []
+        connection.create_function("random", 0, functools.partial(_draw, self._draws))
 
     def run(self, sql: str, max_rows: int = MAX_RESULT_ROWS) -> Result:
-        self.read, self._has_drawn = set(), False
+        self._draws.clear()
         try:
             cursor = self.connection.execute(sql)
             if cursor.description is None:
@@ -100,34 +99,39 @@ class Reader:
                 "only reading is allowed" if code == sqlite3.SQLITE_AUTH else str(error)
             ) from None
 
-    def authorize(
-        self, action: int, first: str | None, second: str | None, _: object, view: str | None
-    ) -> int:
-        if action == sqlite3.SQLITE_READ:
-            self.read.update(name.lower() for name in (first, view) if name)
-        if action == sqlite3.SQLITE_UPDATE and first == "sqlite_master":
-            return sqlite3.SQLITE_IGNORE  # older versions ask this before a function such as json_each
-        if action == sqlite3.SQLITE_PRAGMA:
-            pragma = str(first).lower()
-            allowed = pragma in _DESCRIBING_PRAGMAS or (
-                pragma in ("data_version", "page_size") and not second
-            )
-        else:
-            allowed = action in _READING and not (
-                action == sqlite3.SQLITE_FUNCTION and second in _REFUSED_FUNCTIONS
-            )
-        return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
 
-    def _draw(self) -> int:
-        """The same query gives the same rows, so that episodes repeat."""
-        if not self._has_drawn:
-            self._random.seed(0)
-            self._has_drawn = True
-        return self._random.getrandbits(64) - 2**63
+def _draw(draws: list[random.Random]) -> int:
+    draws += [] if draws else [random.Random(0)]
+    return draws[0].getrandbits(64) - 2**63
+
+
+def _authorize(action: int, first: str | None, second: str | None, *_: object) -> int:
+    if action == sqlite3.SQLITE_UPDATE and first == "sqlite_master":
+        return sqlite3.SQLITE_IGNORE  # older versions ask this before a function such as json_each
+    if action == sqlite3.SQLITE_PRAGMA:
+        pragma = str(first).lower()
+        allowed = pragma in _DESCRIBING_PRAGMAS or (pragma in _READ_BY_FULL_TEXT_SEARCH and not second)
+    else:
+        allowed = action in _READING and not (
+            action == sqlite3.SQLITE_FUNCTION and second in _REFUSED_FUNCTIONS
+        )
+    return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
+
+
+class Scratch(Reader):
+    """Holds one image after another, which is quicker than a connection for each."""
+
+    def __init__(self) -> None:
+        super().__init__(connect(":memory:"))
+        self._source = connect(":memory:")
+
+    def load(self, image: bytes) -> None:
+        # SQLite 3.40 crashes if a connection that has used json_each takes an image directly.
+        self._source.deserialize(image)
+        self._source.backup(self.connection)
 
 
 def connect(address: str) -> sqlite3.Connection:
-    # A cached statement would not meet the authorizer again.
     connection = sqlite3.connect(address, uri=True, isolation_level=None, cached_statements=0)
     connection.text_factory = functools.partial(str, encoding="utf-8", errors="replace")
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
@@ -144,9 +148,8 @@ def open_database(database: Database) -> Reader:
     except (sqlite3.Error, ValueError, MemoryError) as error:
         kind = InfrastructureError if "locked" in str(error) else InputError
         raise kind(f"{database.name} cannot be opened as a SQLite database: {error}") from error
-    reader = Reader(connection)
-    connection.set_authorizer(reader.authorize)
-    return reader
+    connection.set_authorizer(_authorize)
+    return Reader(connection)
 
 
 def _open_file(database: Database) -> sqlite3.Connection:

@@ -13,7 +13,7 @@ from toolgym.chat.messages import Message
 from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import CHECKED_AT_ONCE, Row, Rows
-from toolgym.errors import require_count, suggestion
+from toolgym.errors import require_count, require_flag, suggestion
 from toolgym.tools.toolbox import ToolError
 from toolgym_tasks.fences import fenced, last_fence
 from toolgym_tasks.levels import generated_unless
@@ -31,6 +31,11 @@ from toolgym_tasks.tags import inert, last_tag
 
 INSTRUCTION = "Answer with one {dialect} query in a ```sql block."
 _LANGUAGE = re.compile(r"\w*sql\w*|postgres|duckdb", re.IGNORECASE)
+_EXAMPLE = (
+    "CREATE TABLE films (id INTEGER PRIMARY KEY, title TEXT NOT NULL, minutes INTEGER NOT NULL);",
+    "List the title of films whose minutes is at least 90.",
+    "SELECT title FROM films WHERE minutes >= 90",
+)
 _JUDGES: dict[str, Callable[..., Verdict]] = {
     "variants": functools.partial(judge, vary=True),
     "rows": functools.partial(judge, vary=False),
@@ -53,6 +58,7 @@ class SQLEnv(PythonToolEnv):
         dialect: The dialect of the model's queries, and of the rows' answers and schemas.
         timeout: Seconds of processor time for a query.
         max_rows: How many rows the tool shows.
+        example: Open with a worked example, which small models need. By default, for generated questions.
     """
 
     def __init__(
@@ -65,6 +71,7 @@ class SQLEnv(PythonToolEnv):
         dialect: str = SQLITE,
         timeout: float = 5.0,
         max_rows: int = 20,
+        example: bool | None = None,
         instruction: str = INSTRUCTION,
         **kwargs: Any,
     ) -> None:
@@ -77,6 +84,7 @@ class SQLEnv(PythonToolEnv):
         self._timeout = require_seconds("timeout", timeout)
         self._max_rows = require_count("max_rows", max_rows)
         self._instruction = instruction.replace("{dialect}", "SQLite" if dialect == SQLITE else dialect)
+        self._example = data is None if example is None else require_flag("example", example)
         self._database = Database()
         generate = functools.partial(make_problem, dialect=dialect)
         defaults: dict[str, Any] = {"verifier": self._verify, "solution": _fenced_answer}
@@ -94,7 +102,7 @@ class SQLEnv(PythonToolEnv):
     def read_row(cls, row: Task) -> Row:
         if not any(row.get(name) for name in ("database", "db_id", "schema")):
             raise InputError(f"{row.origin} needs a 'database' (a path), a 'db_id' or a 'schema' (a script)")
-        return {**row, "question": row.text("question"), "answer": row.text("answer", "sql", "query")}
+        return {**row, "question": row.text("question"), "answer": row.text("answer", "query", "sql")}
 
     def begin(self, task: Task) -> str | list[Message]:
         try:
@@ -102,13 +110,12 @@ class SQLEnv(PythonToolEnv):
                 self._database = Database.at(find_database(task, self._roots))
             else:
                 self._database = _from_script(task.text("schema"), self._own_dialect)
-            schema = fenced(inert(_schema(self._database)), "sql")
+            schema = _schema(self._database)
         except InputError as error:
             raise InputError(f"{task.origin}: {str(error).removeprefix(task.origin + ': ')}") from error
         hint = f"Hint: {task['evidence']}" if task.get("evidence") else ""
-        return own_prompt(task) or "\n".join(
-            filter(None, [schema, task["question"], hint, self._instruction])
-        )
+        example = [self._asked(*_EXAMPLE[:2]), {"role": "assistant", "content": fenced(_EXAMPLE[2], "sql")}]
+        return own_prompt(task) or [*example * self._example, self._asked(schema, task["question"], hint)]
 
     def sql(self, query: str) -> str:
         """Run a read-only query, and see its first rows."""
@@ -130,6 +137,10 @@ class SQLEnv(PythonToolEnv):
             except ToolError as error:
                 return Turn(f"<observation>Error: {error}</observation>")
         return super().respond(response)
+
+    def _asked(self, schema: str, *lines: str) -> Message:
+        parts = fenced(inert(schema), "sql"), *lines, self._instruction
+        return {"role": "user", "content": "\n".join(filter(None, parts))}
 
     def _verify(self, response: str, task: Task) -> Verdict:
         tagged = last_tag(response, "solution") if own_prompt(task) else None

@@ -46,12 +46,15 @@ def read_hints(sql: str, tree: exp.Expr | None, columns: Collection[str]) -> Hin
         return Hints(frozenset((ANY_COLUMN, value) for value in values if value is not None))
     literals: set[tuple[str, Literal]] = set()
     links, counts = set(), set()
+    contexts: dict[int, tuple[list[str], bool]] = {}
     for node in tree.walk():
         if isinstance(node, exp.EQ | exp.In) and len(names := _names(node, columns)) > 1:
             links.add((names[0], names[1]))
         if (value := _literal(node, columns)) is None:
             continue
-        names, counts_rows = _compared_with(node, columns)
+        if id(node.parent) not in contexts:  # the members of a long list share theirs
+            contexts[id(node.parent)] = _compared_with(node, columns)
+        names, counts_rows = contexts[id(node.parent)]
         literals.update((name, value) for name in names)
         if counts_rows and isinstance(value, int) and 1 < value <= MAX_GROUP:
             counts.add(value)

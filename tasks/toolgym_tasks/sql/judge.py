@@ -1,6 +1,5 @@
 """Whether a query answers as the reference does. This runs in a worker."""
 
-import functools
 import re
 import time
 from collections.abc import Iterator
@@ -11,7 +10,14 @@ from sqlglot import exp
 
 from toolgym import InputError, Verdict
 from toolgym_tasks.sql.catalog import catalog_of
-from toolgym_tasks.sql.database import MAX_RESULT_ROWS, Database, QueryError, Reader, Result, open_database
+from toolgym_tasks.sql.database import (
+    MAX_RESULT_ROWS,
+    Database,
+    QueryError,
+    Result,
+    Scratch,
+    open_database,
+)
 from toolgym_tasks.sql.hints import Hints, read_hints
 from toolgym_tasks.sql.reference import MAX_TIED_ROWS, Match, Reference
 from toolgym_tasks.sql.suite import Variant, choose_variants
@@ -49,32 +55,32 @@ def judge(
             sql = one_statement(response, dialect)
             require_query(tree := parse(sql))
             given = reader.run(sql, len(goal.result.rows) + MAX_TIED_ROWS)
-            read = goal.read | reader.read
         match = goal.reference.match(reader, goal.result, given)
         if match is Match.NO:
             return Verdict(0.0, _difference(goal.result, given))
+        read = goal.read | catalog_of(database).named_in(sql)
         columns = catalog_of(database).column_names(read)
         with allowance.spent():
             hints = read_hints(sql, tree, columns)
-        outcomes = {match}
-        for match in _on_variants(goal, sql, tree, read, hints, allowance) if vary else ():
+        matches = [(match, goal.result)]
+        for match, expected, other in _on_variants(goal, sql, tree, read, hints, allowance) if vary else ():
             if match is Match.NO:
-                return Verdict(0.0, "right on these rows, but not on others that the schema allows")
-            outcomes.add(match)
+                return Verdict(0.0, f"right on these rows only; on others, {_difference(expected, other)}")
+            matches.append((match, expected))
     except QueryError as error:
         return Verdict(0.0, str(error)[:300])
-    return (
-        Verdict(1.0, "the same result")
-        if Match.YES in outcomes
-        else Verdict(0.0, _difference(goal.result, given))
-    )
+    agreed = [expected.rows for match, expected in matches if match is Match.YES]
+    # Where ties leave some results open, the others must be enough to rule out a constant.
+    if len(agreed) == len(matches) or any(rows != agreed[0] for rows in agreed):
+        return Verdict(1.0, "the same result")
+    return Verdict(0.0, "a different result, where the reference's depends on how ties are broken")
 
 
 def _on_variants(
     goal: _Goal, sql: str, tree: exp.Expr | None, read: frozenset[str], hints: Hints, allowance: Allowance
-) -> Iterator[Match]:
+) -> Iterator[tuple[Match, Result, Result]]:
     """The reference's own variants come first, so that a response cannot thin them out with literals."""
-    reader = _scratch_reader()
+    reader = Scratch()  # with no authorizer, as both queries have passed the database's own
     # On no rows, MAX gives NULL where ORDER BY and LIMIT give nothing. Both mean that there is none.
     takes_extreme = any(each and each.find(exp.Min, exp.Max) for each in (tree, goal.reference.tree))
     for search in (True, False)[: 1 if goal.hints.covers(hints) else 2]:
@@ -85,11 +91,11 @@ def _on_variants(
             with allowance.spent():  # the response decides how much work this is
                 variants = _variants(*key)
         for variant in variants:
-            reader.connection.deserialize(variant.image)
+            reader.load(variant.image)
             with allowance.spent():
                 given = reader.run(sql, len(variant.expected.rows) + MAX_TIED_ROWS)
             if not (takes_extreme and _is_nothing(given) and _is_nothing(variant.expected)):
-                yield goal.reference.match(reader, variant.expected, given)
+                yield goal.reference.match(reader, variant.expected, given), variant.expected, given
 
 
 def _is_nothing(result: Result) -> bool:
@@ -103,13 +109,8 @@ def _difference(expected: Result, given: Result) -> str:
         return (
             f"expected {len(expected.rows)} rows, got {len(given.rows)}{'' if given.is_whole else ' or more'}"
         )
-    return "the rows, or their order, differ"
-
-
-@functools.cache
-def _scratch_reader() -> Reader:
-    """It needs no authorizer, as it gets only queries that have passed the database's own."""
-    return Reader()
+    place = next((at for at, row in enumerate(given.rows) if row != expected.rows[at]), 0)
+    return f"expected {expected.rows[place : place + 3]!r:.150}, got {given.rows[place : place + 3]!r:.150}"
 
 
 def _goal(database: Database, reference: str, dialect: str) -> _Goal:
@@ -128,7 +129,8 @@ def _read_goal(database: Database, reference: str, dialect: str) -> _Goal:
         raise InputError(f"the reference query fails: {error}") from None
     if not result.is_whole:
         raise InputError(f"the reference query gives over {MAX_RESULT_ROWS} rows, or too much text")
-    read, seconds, parsed = frozenset(reader.read), time.process_time() - started, Reference(sql)
+    seconds = time.process_time() - started
+    read, parsed = catalog_of(database).named_in(sql), Reference(sql)
     hints = read_hints(sql, parsed.tree, catalog_of(database).column_names(read))
     return _Goal(database, parsed, result, read, hints, seconds)
 

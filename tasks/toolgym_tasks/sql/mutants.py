@@ -49,6 +49,13 @@ def _changes(node: exp.Expr) -> Iterator[exp.Expr]:
             yield exp.and_(node.copy(), kind(this=node.this.copy(), expression=node.args[bound].copy()))
     if isinstance(node, exp.Select):
         yield _with(node, distinct=None if node.args.get("distinct") else exp.Distinct())
+    if isinstance(node, exp.Group) and (select := node.parent_select):
+        shown = [each.unalias().copy() for each in select.selects if not each.find(exp.AggFunc, exp.Star)]
+        yield from [_with(node, expressions=shown)] if shown else []
+        for row in _row_ids(select):
+            yield _with(node, expressions=[*node.copy().expressions, row])
+    if isinstance(node, exp.Count) and node.parent_select:
+        yield from (exp.Count(this=exp.Distinct(expressions=[row])) for row in _row_ids(node.parent_select))
     if isinstance(node, exp.Union):
         yield _with(node, distinct=not node.args.get("distinct"))
     if isinstance(node, exp.Join):
@@ -65,6 +72,12 @@ def _changes(node: exp.Expr) -> Iterator[exp.Expr]:
         )
     if isinstance(node, exp.Literal) and node.is_int and isinstance(node.parent, exp.Limit | exp.Offset):
         yield from (exp.Literal.number(int(node.name) + step) for step in (-1, 1))
+
+
+def _row_ids(select: exp.Select) -> list[exp.Column]:
+    """With a join, what is counted or grouped is easily mistaken."""
+    tables = [table for table in select.find_all(exp.Table) if table.parent_select is select]
+    return [exp.column("rowid", table.alias_or_name) for table in tables] if len(tables) > 1 else []
 
 
 def _with(node: exp.Expr, **arguments: object) -> exp.Expr:

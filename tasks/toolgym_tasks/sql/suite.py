@@ -48,13 +48,12 @@ def _candidates(
         variants = Variants(tables, catalog.views_for(read), hints | catalog.own_hints(read))
     except sqlite3.Error:
         return
-    reader = Reader(variants.connection)
-    reader.connection.set_progress_handler(lambda: True, _MAX_STEPS)
     for number in range(CANDIDATES):
-        image = variants.make(f"{number}/{reference.sql}")
+        reader = Reader(variants.make(f"{number}/{reference.sql}"))
+        reader.connection.set_progress_handler(lambda: True, _MAX_STEPS)
         with suppress(QueryError):
             if (expected := reader.run(reference.sql, _MAX_ROWS)).is_whole:
-                yield reader, Variant(image, expected)
+                yield reader, Variant(reader.connection.serialize(), expected)
 
 
 def _is_exposed(sql: str, reader: Reader, reference: Reference, expected: Result) -> bool:

@@ -22,12 +22,12 @@ class Variants:
     def __init__(self, tables: list[Table], views: list[str], hints: Hints) -> None:
         self.tables = {table.name: table for table in tables}
         self.counts = sorted(hints.counts)
-        self.connection = connect(":memory:")
-        self.connection.execute("PRAGMA page_size = 512")
-        self.connection.execute("PRAGMA user_version = 1")  # with no table, there would be no page to copy
+        connection = connect(":memory:")
+        connection.execute("PRAGMA page_size = 512")
+        connection.execute("PRAGMA user_version = 1")  # with no table, there would be no page to copy
         for statement in (*(each for table in tables for each in table.statements), *views):
-            self.connection.execute(statement)
-        self._empty = self.connection.serialize()
+            connection.execute(statement)
+        self._empty = connection.serialize()
         literals = _literals_by_column(tables, hints)
         self.near = {
             (table.name, column.name): _near(column, literals[column.name] | literals[ANY_COLUMN])
@@ -35,10 +35,11 @@ class Variants:
             for column in table.columns
         }
 
-    def make(self, seed: str) -> bytes:
-        self.connection.deserialize(self._empty)
-        _Filling(self, random.Random(seed)).fill()
-        return self.connection.serialize()
+    def make(self, seed: str) -> sqlite3.Connection:
+        connection = connect(":memory:")
+        connection.deserialize(self._empty)
+        _Filling(self, connection, random.Random(seed)).fill()
+        return connection
 
 
 def _literals_by_column(tables: list[Table], hints: Hints) -> dict[str, set[Literal]]:
@@ -65,8 +66,9 @@ def _near(column: Column, literals: set[Literal]) -> tuple[list[Any], list[Any]]
 class _Filling:
     """One variant. Each has a character of its own: how large, how repetitive, how full of NULLs."""
 
-    def __init__(self, variants: Variants, rng: random.Random) -> None:
+    def __init__(self, variants: Variants, connection: sqlite3.Connection, rng: random.Random) -> None:
         self._variants = variants
+        self._connection = connection
         self._rng = rng
         self._size = rng.choice((2, 4, 6, 9, 12))
         self._nulls = rng.choice((0, 0, 0.1, 0.3))
@@ -119,7 +121,7 @@ class _Filling:
                 self._renew(table, row, {name for key in dangling for name in key.columns}, depth)
                 continue
             try:
-                self._variants.connection.execute(insert, [row[column.name] for column in table.columns])
+                self._connection.execute(insert, [row[column.name] for column in table.columns])
             except sqlite3.Error as error:
                 self._mend(table, row, str(error), attempt, depth)
             else:
