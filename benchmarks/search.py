@@ -59,7 +59,8 @@ def timed(search: Callable[[str], object], questions: list[str], started: float)
         before = time.perf_counter()
         search(question)
         seconds.append(time.perf_counter() - before)
-    return f"ready in {ready:5.1f} s, {1000 * np.mean(seconds):6.1f} ms a search, {1000 * max(seconds):.0f} at most"
+    mean, worst = 1000 * np.mean(seconds), 1000 * max(seconds)
+    return f"ready in {ready:5.1f} s, {mean:6.1f} ms a search, {worst:.0f} at most"
 
 
 def ours(corpus: Path, questions: list[str]) -> str:

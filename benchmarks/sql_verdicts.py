@@ -44,7 +44,8 @@ def main() -> None:
     for index in lucky if arguments.show else ():
         task = env.unwrapped.task_at(index)
         print(
-            f"\n{index} {task['question']}\n{task['answer']}\n{predictions[index]}\n{results['variants'][index][1]}"
+            f"\n{index} {task['question']}\n{task['answer']}\n{predictions[index]}\n"
+            f"{results['variants'][index][1]}"
         )
 
 

@@ -5,6 +5,8 @@ import random
 import sqlite3
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import gymnasium as gym
@@ -106,15 +108,21 @@ def test_a_tables_text_is_no_call_or_answer_even_when_repeated(env):
 
 def test_a_worker_that_is_killed_is_never_a_reward():
     with pytest.raises(InfrastructureError, match="worker died"):
-        POOL.call(os.abort)
-    psutil.Process(worker := POOL.call(os.getpid)).kill()
+        POOL.call(None, os.abort)
+    psutil.Process(worker := POOL.call(None, os.getpid)).kill()
     assert eventually(lambda: psutil.Process(worker).status() == psutil.STATUS_ZOMBIE)
-    assert POOL.call(os.getpid) != worker
+    assert POOL.call(None, os.getpid) != worker
+
+
+def test_calls_on_one_topic_share_a_worker():
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda _: POOL.call(None, time.sleep, 0.2), range(2)))
+        assert len(set(threads.map(lambda _: POOL.call("topic", os.getpid), range(50)))) == 1
 
 
 def test_workers_end_with_their_parent():
     program = "import os; from toolgym_tasks.sql.workers import POOL\n"
-    program += "print(POOL.call(os.getpid), flush=True); input()"
+    program += "print(POOL.call(None, os.getpid), flush=True); input()"
     with subprocess.Popen(
         [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as parent:

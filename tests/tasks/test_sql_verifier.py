@@ -14,9 +14,10 @@ from toolgym import InputError
 from toolgym_tasks.fences import fenced
 from toolgym_tasks.sql.catalog import catalog_of
 from toolgym_tasks.sql.database import Database, Reader, Result, connect
-from toolgym_tasks.sql.hints import read_hints
+from toolgym_tasks.sql.hints import Hints, read_hints
 from toolgym_tasks.sql.published import same_in_some_column_order
 from toolgym_tasks.sql.reference import Match, Reference
+from toolgym_tasks.sql.suite import pack
 from toolgym_tasks.sql.syntax import parse
 from toolgym_tasks.sql.variants import Variants
 
@@ -25,7 +26,8 @@ SHOP = """
 CREATE TABLE staff (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL, email TEXT NOT NULL UNIQUE,
     pay INTEGER NOT NULL CHECK (pay > 100), boss INTEGER REFERENCES staff, active BOOLEAN NOT NULL);
 CREATE TABLE "Order" (code TEXT PRIMARY KEY, staff_id INTEGER NOT NULL REFERENCES staff(id),
-    day DATE NOT NULL, state TEXT NOT NULL CHECK (state IN ('open', 'paid', 'void')), note TEXT) WITHOUT ROWID;
+    day DATE NOT NULL, state TEXT NOT NULL CHECK (state IN ('open', 'paid', 'void')),
+    note TEXT) WITHOUT ROWID;
 CREATE TABLE line (code TEXT REFERENCES "Order", place INTEGER, item TEXT NOT NULL, price REAL NOT NULL,
     amount INTEGER NOT NULL, total REAL AS (price * amount), PRIMARY KEY (code, place));
 CREATE TABLE refund (code TEXT NOT NULL, place INTEGER NOT NULL, FOREIGN KEY (code, place) REFERENCES line);
@@ -267,14 +269,26 @@ def test_variants_keep_every_key_and_constraint_and_repeat(source, request):
     variants = Variants(tables, [], read_hints(sql := f"{PER_STAFF} LIMIT 20", parse(sql), ()))
     filled = Counter()
     for seed in map(str, range(40)):
-        connection = variants.make(seed)
-        assert connection.serialize() == variants.make(seed).serialize()
+        connection = variants.make(seed).connection
+        assert connection.serialize() == variants.make(seed).connection.serialize()
         assert connection.execute("PRAGMA foreign_key_check").fetchall() == []
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         filled.update(
             each.name for each in tables if connection.execute(f'SELECT 1 FROM "{each.name}"').fetchone()
         )
     assert min(filled[table.name] for table in tables) >= 36
+
+
+def test_packed_variants_are_the_variants_themselves():
+    catalog = catalog_of(Database(script=SHOP))
+    variants = Variants(catalog.tables_for(catalog.definitions), [], Hints(counts=frozenset([9])))
+    made = [variants.make(str(seed)) for seed in range(10)]
+    queries = [
+        'SELECT * FROM "Order"',
+        *(f"SELECT rowid, * FROM {name}" for name in ("staff", "line", "refund", "stock")),
+    ]
+    packed = [[*map(reader.run, queries)] for reader, _ in pack(variants, [(each, None) for each in made])]
+    assert packed == [[*map(Reader(each.connection).run, queries)] for each in made]
 
 
 PAIRS = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), max_size=4)

@@ -49,9 +49,10 @@ def test_tasks_mix_by_weight_each_with_its_own_budget_and_metrics(recipe, tmp_pa
     groups = Counter()
     for line in metrics_of(tmp_path):
         assert line["groups"] == 3
-        assert line["grad_norm"] > 0
+        assert (line["grad_norm"] > 0) == (line["by_task"]["digits"]["groups_trained"] > 0)
         groups.update({name: each["groups"] for name, each in line["by_task"].items()})
         assert line["by_task"].get("constant", {"groups_trained": 0})["groups_trained"] == 0
+    assert any(line["grad_norm"] for line in metrics_of(tmp_path))
     assert groups == {"digits": 9, "constant": 3}
     episodes = load_episodes(tmp_path / "episodes/step-000001.jsonl")
     assert Counter((each.task, each.group) for each in episodes) == {

@@ -5,7 +5,7 @@ import functools
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable
-from itertools import islice
+from itertools import chain, islice
 from typing import TextIO
 
 from toolgym.data.sources import OnDemand
@@ -17,6 +17,8 @@ MAX_TITLE_LINES = 20
 _SEPARATORS = ",;\t|"
 _USUAL_NAMES = {"question", "problem", "prompt", "answer", "text", "contents"}
 
+Record = str | list[str]
+
 
 def read_delimited(file: TextIO, name: str, expected_names: Collection[str]) -> Iterable[Task]:
     """`expected_names`, in lower case, help to tell the header from a title above it."""
@@ -24,27 +26,30 @@ def read_delimited(file: TextIO, name: str, expected_names: Collection[str]) -> 
     known = {*_USUAL_NAMES, *expected_names}
     titles, separator = _find_header(list(islice(file, MAX_TITLE_LINES + 1)), known, name)
     file.seek(0)
-    reader = csv.reader(islice(file, titles, None), delimiter=separator, skipinitialspace=True, strict=True)
-    records: list[tuple[str, ...]] = []
+    lines = islice(file, titles, None)
+    origin = f"{name}, row {titles + 1}"
+    names = _column_names(_cells(lines, separator, origin), origin)
+    records: list[Record] = []
     numbers = array("Q")
-    number = titles
+    filler = f'{separator}" \t\n\xa0'
+    for number, line in enumerate(lines, titles + 2):
+        if line.count('"') % 2:  # a cell may go on in the next line
+            records.append(_cells(chain([line], lines), separator, f"{name}, row {number}"))
+        elif line.lstrip(filler):  # most rows stay text until they are used, which halves the time to load
+            records.append(line)
+        else:
+            continue
+        numbers.append(number)
+    return OnDemand(functools.partial(_row, name, names, separator), records, numbers)
+
+
+def _cells(lines: Iterable[str], separator: str, origin: str) -> list[str]:
     try:
-        names = _column_names(next(reader), f"{name}, row {titles + 1}")
-        for number, cells in enumerate(reader, titles + 2):
-            if len(cells) > len(names) and "".join(cells[len(names) :]).strip():
-                raise InputError(
-                    f"{name}, row {number} has {len(cells)} cells, and the header {len(names)}; "
-                    f"put quotes around a cell that holds {separator!r}"
-                )
-            if any(map(str.strip, cells)):
-                records.append(tuple(cells))
-                numbers.append(number)
+        return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error as error:
         raise InputError(
-            f"{name}, row {max(number, titles + 1) + 1}: a quote does not end with its cell ({error}); "
-            'write a quote inside a quoted cell as ""'
+            f'{origin}: a quote does not end with its cell ({error}); write one inside a quoted cell as ""'
         ) from None
-    return OnDemand(functools.partial(_row, name, names), records, numbers)
 
 
 def _find_header(lines: list[str], known: set[str], name: str) -> tuple[int, str]:
@@ -65,18 +70,25 @@ def _find_header(lines: list[str], known: set[str], name: str) -> tuple[int, str
 
 def _column_names(header: list[str], origin: str) -> tuple[str, ...]:
     names = [cell.strip().lower() for cell in header]
-    for name, count in Counter(filter(None, names)).items():
-        if count > 1:
-            raise InputError(f"{origin}: {count} columns are named {name!r}")
+    for name, times in Counter(filter(None, names)).items():
+        if times > 1:
+            raise InputError(f"{origin}: {times} columns are named {name!r}")
     # A column with no name at the start is an index. One further on is more likely a cell that was split.
     while not names[-1]:
         names.pop()
     return tuple(names)
 
 
-def _row(name: str, names: tuple[str, ...], cells: tuple[str, ...], number: int) -> Task:
+def _row(name: str, names: tuple[str, ...], separator: str, record: Record, number: int) -> Task:
+    origin = f"{name}, row {number}"
+    cells = _cells([record], separator, origin) if isinstance(record, str) else record
+    if "".join(cells[len(names) :]).strip():
+        raise InputError(
+            f"{origin} has {len(cells)} cells, and the header {len(names)}; "
+            f"put quotes around a cell that holds {separator!r}"
+        )
     fields = dict.fromkeys(names, "") | {
         key: cell if "\n" in cell else cell.strip() for key, cell in zip(names, cells, strict=False)
     }
     fields.pop("", None)
-    return Task(fields, f"{name}, row {number}")
+    return Task(fields, origin)

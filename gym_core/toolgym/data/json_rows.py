@@ -17,13 +17,21 @@ _SPACE = re.compile(r"\s*")
 
 def read_json(file: TextIO, name: str) -> Iterable[Task]:
     """A file with a row on each line stays text until a row is used, which takes half the memory."""
+    if file.read(1) != "[":  # a list may be all on one huge line
+        file.seek(0)
+        if rows := _one_a_line(file, name):
+            return rows
+    file.seek(0)
+    return _values(file.read(), name)
+
+
+def _one_a_line(file: TextIO, name: str) -> OnDemand | None:
     lines: list[str] = []
     numbers = array("Q")
     for number, line in enumerate(file, 1):
         if line := line.strip():
             if not _is_one_object(line):
-                file.seek(0)
-                return _values(file.read(), name)
+                return None
             lines.append(line)
             numbers.append(number)
     return OnDemand(functools.partial(_line, name), lines, numbers)

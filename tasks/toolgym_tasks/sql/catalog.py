@@ -25,9 +25,10 @@ class ForeignKey:
 
 @dataclass(frozen=True)
 class Table:
-    """Names are in lower case. `unique` has the columns that are in any key."""
+    """Names are in lower case. `spelled` is the name for SQL. `unique` has the columns of every key."""
 
     name: str
+    spelled: str
     statements: list[str]
     columns: list[Column]
     unique: set[str]
@@ -118,7 +119,13 @@ class Catalog:
             if kind == "index" and table.lower() == name and sql.upper().startswith("CREATE UNIQUE")
         ]
         return Table(
-            name, [self.definitions[name], *indexes], columns, unique, self._foreign_keys(name), samples
+            name,
+            self._spelled(name),
+            [self.definitions[name], *indexes],
+            columns,
+            unique,
+            self._foreign_keys(name),
+            samples,
         )
 
     def _foreign_keys(self, name: str) -> list[ForeignKey]:

@@ -47,8 +47,7 @@ class Database:
     @classmethod
     def at(cls, path: Path) -> "Database":
         path = path.resolve()
-        journals = (Path(f"{path}-wal"), Path(f"{path}-journal"))
-        files = (path, *(journal for journal in journals if journal.exists()))
+        files = (path, log) if (log := Path(f"{path}-wal")).exists() else (path,)
         return cls(str(path), tuple(part for file in files for part in file_revision(file)))
 
     @property
@@ -118,21 +117,15 @@ def _authorize(action: int, first: str | None, second: str | None, *_: object) -
     return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
 
 
-class Scratch(Reader):
-    """Holds one image after another, which is quicker than a connection for each."""
-
-    def __init__(self) -> None:
-        super().__init__(connect(":memory:"))
-        self._source = connect(":memory:")
-
-    def load(self, image: bytes) -> None:
-        # SQLite 3.40 crashes if a connection that has used json_each takes an image directly.
-        self._source.deserialize(image)
-        self._source.backup(self.connection)
+def from_image(image: bytes) -> sqlite3.Connection:
+    """Always a new connection: SQLite 3.40 crashes if one that has used json_each is given another image."""
+    connection = connect(":memory:")
+    connection.deserialize(image)
+    return connection
 
 
 def connect(address: str) -> sqlite3.Connection:
-    connection = sqlite3.connect(address, uri=True, isolation_level=None, cached_statements=0)
+    connection = sqlite3.connect(address, uri=True, isolation_level=None)
     connection.text_factory = functools.partial(str, encoding="utf-8", errors="replace")
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)
     connection.execute("PRAGMA temp_store = MEMORY")  # where the limit on memory covers it

@@ -121,7 +121,7 @@ class SQLEnv(PythonToolEnv):
         """Run a read-only query, and see its first rows."""
         try:
             text, failed = POOL.call(
-                show_rows, self._database, query, self._dialect, self._max_rows, self._timeout
+                None, show_rows, self._database, query, self._dialect, self._max_rows, self._timeout
             )
         except OutOfTimeError:
             text, failed = f"stopped after {self._timeout:g} s", True
@@ -148,7 +148,7 @@ class SQLEnv(PythonToolEnv):
             return Verdict(0.0, "no SQL code block")
         arguments = self._database, task["answer"], query, self._dialect, self._timeout
         try:
-            return POOL.call(_JUDGES[self._match], *arguments)
+            return POOL.call(task["answer"], _JUDGES[self._match], *arguments)
         except OutOfTimeError:
             return Verdict(0.0, "the query ran out of time")
         except InputError as error:
@@ -163,7 +163,9 @@ class SpiderEnv(SQLEnv):
 
     @classmethod
     def read_row(cls, row: Task) -> Row:
-        return super().read_row(Task({**row, "answer": row.text("query", "answer", "sql")}, row.origin))
+        # Spider's parsed forms are most of a row, and each episode would copy them.
+        kept = {name: value for name, value in row.items() if name != "sql" and "_toks" not in name}
+        return super().read_row(Task({**kept, "answer": row.text("query", "answer", "sql")}, row.origin))
 
 
 def _names_a_file(task: Task) -> bool:
@@ -178,9 +180,11 @@ def _require_databases(rows: Rows, *roots: Path) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _schema(database: Database) -> str:
-    return POOL.call(schema_of, database)
+    return POOL.call(None, schema_of, database)
 
 
 @functools.lru_cache(maxsize=256)
 def _from_script(script: str, dialect: str) -> Database:
-    return Database(script=script if dialect == SQLITE else POOL.call(script_in_sqlite, script, dialect))
+    return Database(
+        script=script if dialect == SQLITE else POOL.call(None, script_in_sqlite, script, dialect)
+    )

@@ -2,11 +2,9 @@
 
 import re
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import cachetools
-from sqlglot import exp
 
 from toolgym import InputError, Verdict
 from toolgym_tasks.sql.catalog import catalog_of
@@ -15,18 +13,19 @@ from toolgym_tasks.sql.database import (
     Database,
     QueryError,
     Result,
-    Scratch,
     open_database,
 )
 from toolgym_tasks.sql.hints import Hints, read_hints
 from toolgym_tasks.sql.reference import MAX_TIED_ROWS, Match, Reference
-from toolgym_tasks.sql.suite import Variant, choose_variants
+from toolgym_tasks.sql.suite import Suite, choose_variants
 from toolgym_tasks.sql.syntax import one_statement, parse, require_query
 from toolgym_tasks.sql.workers import Allowance
 
 _CACHED_VALUES = 2**21
 _CACHED_BYTES = 2**27
 _SLOWER_THAN_REFERENCE = 3
+_LITERAL = re.compile(r"""['"`]|\b\d""")
+_EXTREME = re.compile(r"\b(?:min|max)\s*\(", re.IGNORECASE)
 _CLOCK = re.compile(
     r"'now'|\bcurrent_(?:date|time)|\b(?:date|time|datetime|julianday|unixepoch)\(\)", re.IGNORECASE
 )
@@ -53,17 +52,13 @@ def judge(
     try:
         with allowance.spent():
             sql = one_statement(response, dialect)
-            require_query(tree := parse(sql))
+            require_query(sql)
             given = reader.run(sql, len(goal.result.rows) + MAX_TIED_ROWS)
         match = goal.reference.match(reader, goal.result, given)
         if match is Match.NO:
             return Verdict(0.0, _difference(goal.result, given))
-        read = goal.read | catalog_of(database).named_in(sql)
-        columns = catalog_of(database).column_names(read)
-        with allowance.spent():
-            hints = read_hints(sql, tree, columns)
         matches = [(match, goal.result)]
-        for match, expected, other in _on_variants(goal, sql, tree, read, hints, allowance) if vary else ():
+        for match, expected, other in _on_variants(goal, sql, allowance) if vary else ():
             if match is Match.NO:
                 return Verdict(0.0, f"right on these rows only; on others, {_difference(expected, other)}")
             matches.append((match, expected))
@@ -76,26 +71,28 @@ def judge(
     return Verdict(0.0, "a different result, where the reference's depends on how ties are broken")
 
 
-def _on_variants(
-    goal: _Goal, sql: str, tree: exp.Expr | None, read: frozenset[str], hints: Hints, allowance: Allowance
-) -> Iterator[tuple[Match, Result, Result]]:
+def _on_variants(goal: _Goal, sql: str, allowance: Allowance) -> list[tuple[Match, Result, Result]]:
     """The reference's own variants come first, so that a response cannot thin them out with literals."""
-    reader = Scratch()  # with no authorizer, as both queries have passed the database's own
+    catalog = catalog_of(goal.database)
+    read = goal.read | catalog.named_in(sql)
+    columns = catalog.column_names(read)
+    with allowance.spent():  # parsing is the slowest step, and only literals need it
+        hints = read_hints(sql, parse(sql), columns) if _LITERAL.search(sql) else Hints()
+    outcomes = []
     # On no rows, MAX gives NULL where ORDER BY and LIMIT give nothing. Both mean that there is none.
-    takes_extreme = any(each and each.find(exp.Min, exp.Max) for each in (tree, goal.reference.tree))
+    takes_extreme = any(map(_EXTREME.search, (sql, goal.reference.sql)))
     for search in (True, False)[: 1 if goal.hints.covers(hints) else 2]:
         key = goal, read, goal.hints if search else goal.hints | hints, search
-        if search:
-            variants = _variants(*key)
-        else:
-            with allowance.spent():  # the response decides how much work this is
-                variants = _variants(*key)
-        for variant in variants:
-            reader.load(variant.image)
-            with allowance.spent():
-                given = reader.run(sql, len(variant.expected.rows) + MAX_TIED_ROWS)
-            if not (takes_extreme and _is_nothing(given) and _is_nothing(variant.expected)):
-                yield goal.reference.match(reader, variant.expected, given), variant.expected, given
+        suite = _variants(*key) if search else None
+        with allowance.spent():  # the response decides how much work the second suite is
+            # These readers need no authorizer, as both queries have passed the database's own.
+            for reader, expected in suite or _variants(*key):
+                given = reader.run(sql, len(expected.rows) + MAX_TIED_ROWS)
+                if not (takes_extreme and _is_nothing(given) and _is_nothing(expected)):
+                    outcomes.append((match := goal.reference.match(reader, expected, given), expected, given))
+                    if match is Match.NO:
+                        return outcomes
+    return outcomes
 
 
 def _is_nothing(result: Result) -> bool:
@@ -135,10 +132,10 @@ def _read_goal(database: Database, reference: str, dialect: str) -> _Goal:
     return _Goal(database, parsed, result, read, hints, seconds)
 
 
-def _size(suite: list[Variant]) -> int:
-    return 1000 + sum(len(each.image) + 200 * len(each.expected.rows) for each in suite)
+def _size(suite: Suite) -> int:
+    return len(suite.image) + sum(500 + 200 * len(each.rows) for each in suite.expected)
 
 
 @cachetools.cached(cachetools.LRUCache(_CACHED_BYTES, _size))
-def _variants(goal: _Goal, read: frozenset[str], hints: Hints, search: bool) -> list[Variant]:
+def _variants(goal: _Goal, read: frozenset[str], hints: Hints, search: bool) -> Suite:
     return choose_variants(catalog_of(goal.database), goal.reference, read, hints, search)

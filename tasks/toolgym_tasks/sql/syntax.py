@@ -41,8 +41,9 @@ def parse(sql: str) -> exp.Expr | None:
     return None
 
 
-def require_query(tree: exp.Expr | None) -> None:
+def require_query(sql: str) -> None:
     """SQLite's authorizer refuses a write. This also keeps a pragma or EXPLAIN from being an answer."""
+    tree = None if sql[:6].upper() == "SELECT" else parse(sql)
     if isinstance(tree, exp.DML | exp.DDL | exp.Drop | exp.Alter | exp.Pragma | exp.Command):
         kind = tree.name if isinstance(tree, exp.Command) else tree.key
         raise QueryError(f"only a query counts, not {kind.upper()[:20]}")

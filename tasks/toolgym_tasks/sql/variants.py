@@ -3,10 +3,11 @@
 import random
 import sqlite3
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 from toolgym_tasks.sql.catalog import ForeignKey, Table
-from toolgym_tasks.sql.database import connect, quoted
+from toolgym_tasks.sql.database import connect, from_image
 from toolgym_tasks.sql.hints import ANY_COLUMN, Hints, Literal
 from toolgym_tasks.sql.values import Column
 
@@ -14,6 +15,14 @@ _TRIES_FOR_A_ROW = 6
 _MAX_NEW_ANCESTORS = 4
 
 Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A database, and each table's rows in the order in which they went in."""
+
+    connection: sqlite3.Connection
+    rows: dict[str, list[Values]]
 
 
 class Variants:
@@ -27,7 +36,7 @@ class Variants:
         connection.execute("PRAGMA user_version = 1")  # with no table, there would be no page to copy
         for statement in (*(each for table in tables for each in table.statements), *views):
             connection.execute(statement)
-        self._empty = connection.serialize()
+        self.empty = connection.serialize()
         literals = _literals_by_column(tables, hints)
         self.near = {
             (table.name, column.name): _near(column, literals[column.name] | literals[ANY_COLUMN])
@@ -35,11 +44,10 @@ class Variants:
             for column in table.columns
         }
 
-    def make(self, seed: str) -> sqlite3.Connection:
-        connection = connect(":memory:")
-        connection.deserialize(self._empty)
-        _Filling(self, connection, random.Random(seed)).fill()
-        return connection
+    def make(self, seed: str) -> Variant:
+        variant = Variant(from_image(self.empty), {name: [] for name in self.tables})
+        _Filling(self, variant, random.Random(seed)).fill()
+        return variant
 
 
 def _literals_by_column(tables: list[Table], hints: Hints) -> dict[str, set[Literal]]:
@@ -66,15 +74,15 @@ def _near(column: Column, literals: set[Literal]) -> tuple[list[Any], list[Any]]
 class _Filling:
     """One variant. Each has a character of its own: how large, how repetitive, how full of NULLs."""
 
-    def __init__(self, variants: Variants, connection: sqlite3.Connection, rng: random.Random) -> None:
+    def __init__(self, variants: Variants, variant: Variant, rng: random.Random) -> None:
         self._variants = variants
-        self._connection = connection
+        self._connection = variant.connection
         self._rng = rng
         self._size = rng.choice((2, 4, 6, 9, 12))
         self._nulls = rng.choice((0, 0, 0.1, 0.3))
         self._realism = rng.choice((0, 0.3, 0.5, 1))
         self._focus = rng.choice((0.5, 0.8, 1))
-        self._rows: dict[str, list[Values]] = {name: [] for name in variants.tables}
+        self._rows = variant.rows
         self._pools: dict[tuple[str, str], list[Any]] = {}
         self._begun: set[str] = set()
         self._unused = 10
@@ -115,7 +123,7 @@ class _Filling:
         return row
 
     def _add(self, table: Table, row: Values, depth: int = 0) -> Values | None:
-        insert = f"INSERT OR ABORT INTO {quoted(table.name)} VALUES ({', '.join('?' * len(row))})"
+        insert = f"INSERT OR ABORT INTO {table.spelled} VALUES ({', '.join('?' * len(row))})"
         for attempt in range(_TRIES_FOR_A_ROW):
             if dangling := [key for key in self._keys(table) if not self._has_parent(table, row, key)]:
                 self._renew(table, row, {name for key in dangling for name in key.columns}, depth)

@@ -8,9 +8,11 @@ import sqlite3
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, ParamSpec, TypeVar, cast
+
+import cachetools
 
 from toolgym import InfrastructureError, InputError, ToolgymError
 from toolgym.errors import describe
@@ -22,6 +24,7 @@ Worker = subprocess.Popen[bytes]
 MEMORY_BYTES = 2**29
 MAX_WORKERS = min(max(os.cpu_count() or 1, 4), 16)
 TASK_SECONDS = 120.0
+_REMEMBERED_TOPICS = 10_000
 
 
 class OutOfTimeError(Exception):
@@ -35,11 +38,13 @@ class _Pool:
     def forget(self) -> None:
         """A forked child must not use its parent's workers."""
         self._idle: list[Worker] = []
-        self._slots = threading.BoundedSemaphore(MAX_WORKERS)
+        self._busy: set[Worker] = set()
+        self._has_seen = cachetools.LRUCache[Hashable, Worker](_REMEMBERED_TOPICS)
+        self._changed = threading.Condition()
 
-    def call(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
-        with self._slots:
-            worker = self._take()
+    def call(self, topic: Hashable, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        """Calls with the same `topic`, unless it is None, go to the same worker, whose caches are warm."""
+        with self._borrowed(topic) as worker:
             try:
                 _send(worker.stdin, (function, arguments, keywords))
                 error, result = pickle.load(cast("IO[bytes]", worker.stdout))
@@ -48,7 +53,6 @@ class _Pool:
             except BaseException:  # after Ctrl-C, say, a late reply must not reach the next caller
                 _end(worker)
                 raise
-            self._idle.append(worker)
         if error:
             raise error
         return cast("T", result)
@@ -57,24 +61,44 @@ class _Pool:
         while self._idle:
             _end(self._idle.pop())
 
-    def _take(self) -> Worker:
-        with suppress(IndexError):
-            while (worker := self._idle.pop()).poll() is not None:
-                _end(worker)
-            return worker
-        if sys.platform == "win32":
-            raise InfrastructureError("SQL tasks need Linux or macOS; on Windows, use WSL")
-        return subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-                "OPENBLAS_NUM_THREADS": "1",
-            },
-            start_new_session=True,  # out of reach of the terminal's Ctrl-C
-        )
+    @contextmanager
+    def _borrowed(self, topic: Hashable) -> Iterator[Worker]:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._has_seen.get(topic) not in self._busy and len(self._busy) < MAX_WORKERS
+            )
+            for dead in [each for each in self._idle if each.poll() is not None]:
+                self._idle.remove(dead)
+                _end(dead)
+            self._idle = self._idle or [_start()]
+            worker = next((each for each in self._idle if each is self._has_seen.get(topic)), self._idle[-1])
+            self._idle.remove(worker)
+            self._busy.add(worker)
+            if topic is not None:
+                self._has_seen[topic] = worker
+        try:
+            yield worker
+        finally:
+            with self._changed:
+                self._busy.remove(worker)
+                self._idle.append(worker)
+                self._changed.notify_all()
+
+
+def _start() -> Worker:
+    if sys.platform == "win32":
+        raise InfrastructureError("SQL tasks need Linux or macOS; on Windows, use WSL")
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "OPENBLAS_NUM_THREADS": "1",
+        },
+        start_new_session=True,  # out of reach of the terminal's Ctrl-C
+    )
 
 
 def _cause_of_death(worker: Worker) -> Exception:
