@@ -10,6 +10,7 @@ from decimal import Decimal
 
 import datasets
 import gymnasium as gym
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
@@ -21,6 +22,7 @@ from support import exact
 from toolgym import ChatEnv, InputError
 from toolgym.data import sources
 from toolgym.data.load import load_rows
+from toolgym.data.task import unpacked
 
 ROWS = [{"question": 'Is 1,5; or "é"?', "answer": "025"}, {"question": "Two\nlines", "answer": "NA"}]
 CLEAN = 'question,answer\n"Is 1,5; or ""é""?",025\n"Two\nlines",NA\n'
@@ -39,6 +41,8 @@ SAVED = {
     "padded title.csv": "Questions and answers;\nExported:;2026-01-05\n;\n" + SEMICOLONS,
     "margins.csv": ',question,answer,,\n0,"Is 1,5; or ""é""?",025,,\n1,"Two\nlines",NA\n',
     "packed.csv.gz": CLEAN,
+    "joined.csv": CLEAN.replace("025\n", "025\n\ufeffquestion,answer\n"),
+    "misleading title.csv": "Problem,set 3\n" + CLEAN,
 }
 
 
@@ -116,6 +120,33 @@ def test_typed_tables_give_the_same_rows(tmp_path, source):
 )
 def test_a_typed_cell_is_the_text_that_a_spreadsheet_shows(tmp_path, column, text):
     assert load_rows(parquet(tmp_path / "a.parquet", pa.table({"answer": column})))[0].text("answer") == text
+
+
+def test_a_tsv_with_no_quoting_keeps_its_quotes(tmp_path):
+    questions = ['"Hamlet" has how many acts?', '"Open', "plain", 'length 5"']
+    path = write(tmp_path / "a.tsv", "question\tanswer\n" + "".join(f"{each}\t5\n" for each in questions))
+    assert [row["question"] for row in load_rows(path)] == questions
+
+
+def test_json_decimals_keep_their_digits_as_text(tmp_path):
+    rows = load_rows(write(tmp_path / "a.jsonl", '{"a": 1.10}\n\ufeff{"a": 3.141592653589793238}'))
+    assert [row.text("a") for row in pickle.loads(pickle.dumps(list(rows)))] == [
+        "1.10",
+        "3.141592653589793238",
+    ]
+    assert rows[0]["a"] == 1.1
+
+
+@pytest.mark.parametrize("orient", ["dict", "list"])
+def test_json_by_column_is_named(tmp_path, orient):
+    with pytest.raises(InputError, match="holds columns, not rows"):
+        load_rows(write(tmp_path / "a.json", json.dumps(pd.DataFrame(ROWS).to_dict(orient))))
+
+
+@given(st.lists(st.text("a '\",\\"), min_size=1, max_size=3))
+def test_a_list_in_a_cell_is_read_however_it_was_printed(items):
+    printed = [json.dumps(items), repr(items), str(np.array(items, dtype=object))]
+    assert [*map(unpacked, printed)] == [items] * 3
 
 
 def test_a_broken_parquet_file_is_named(tmp_path):

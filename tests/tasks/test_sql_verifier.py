@@ -223,6 +223,53 @@ def test_the_named_rules(reference, response, passed_by):
     } == passed_by
 
 
+EVENTS = """
+CREATE TABLE e (id INTEGER PRIMARY KEY, boss INTEGER REFERENCES e, name TEXT NOT NULL, n INTEGER NOT NULL,
+    at TEXT NOT NULL, meta TEXT NOT NULL);
+INSERT INTO e VALUES (1, NULL, 'Ann', 9, '2020-01-05 10:00:00', '{"k": 1}'),
+    (2, 1, 'Ann', 9, '2020-02-05 11:00:00', '{"k": 3}'), (3, 2, 'Ann', 5, '2020-03-05 09:00:00', '{"k": 3}');
+"""
+BELOW = "WITH RECURSIVE s(id) AS (SELECT id FROM e WHERE boss = 1 {} "
+BELOW += "SELECT e.id FROM e, s WHERE boss = s.id) SELECT * FROM s"
+
+
+@pytest.mark.parametrize(
+    ("condition", "right", "lucky"),
+    [
+        ("n * 12 > 100000", "n > 8333", "n * 12 > 100010"),
+        ("2024 - n < 30", "n > 1994", "2024 - n < 29"),
+        ("n / 1000 > 50", "n >= 51000", "0"),
+        ("at > date('now', '-30 days')", "date('now', '-30 days') < at", "0"),
+        ("julianday(at) - julianday('2024-01-01') > 365", "at > '2024-12-31 00:00:00'", "0"),
+        ("strftime('%H', at) = '23'", "at LIKE '% 23:%'", "0"),
+        (
+            "date(at) = '2024-01-05'",
+            "at LIKE '2024-01-05%'",
+            "at BETWEEN '2024-01-05' AND '2024-01-05 12:00:00'",
+        ),
+        ("json_extract(meta, '$.k') = 1", "1 = json_extract(meta, '$.k')", "json_extract(meta, '$.k') < 2"),
+        ("length(name) > 250", "length(name) >= 251", "0"),
+        ("hex(name) = '5A6F65'", "'5A6F65' = hex(name)", "0"),
+    ],
+)
+def test_a_column_inside_an_expression(condition, right, lucky):
+    reference, right, lucky = (f"SELECT COUNT(*) FROM e WHERE {each}" for each in (condition, right, lucky))
+    assert [grade(reference, lucky, EVENTS, match="rows")[0], grade(reference, lucky, EVENTS)[0]] == [1, 0]
+    assert grade(reference, right, EVENTS) == (1, "the same result")
+
+
+def test_a_hierarchy_is_deep_and_has_no_cycles():
+    assert grade(BELOW.format("UNION"), BELOW.format("UNION ALL"), EVENTS)[0] == 1
+    two_levels = "SELECT id FROM e WHERE boss = 1 OR boss IN (SELECT id FROM e WHERE boss = 1)"
+    assert grade(BELOW.format("UNION ALL"), two_levels, EVENTS)[0] == 0
+
+
+@pytest.mark.parametrize("column", ["name", "at", "meta"])
+def test_all_who_tie_may_look_like_those_who_do_not(column):
+    everyone = f"SELECT {column} FROM e WHERE n = (SELECT MAX(n) FROM e)"
+    assert grade(f"SELECT {column} FROM e ORDER BY n DESC LIMIT 1", everyone, EVENTS)[0] == 1
+
+
 def test_another_dialect_is_transpiled():
     schema = "CREATE TABLE t (id SERIAL, name VARCHAR(9) NOT NULL); INSERT INTO t VALUES (1, 'Ann')"
     reference = "SELECT id::text FROM t WHERE name ILIKE 'a%'"

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import re
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -15,6 +16,8 @@ from toolgym.errors import InputError
 MAX_CELL_CHARACTERS = 2**30
 MAX_TITLE_LINES = 20
 _SEPARATORS = ",;\t|"
+_OPEN_CELL = re.compile(r'"(?:[^"]|"")*+')
+_QUOTED_CELL = re.compile(_OPEN_CELL.pattern + '" *')
 _USUAL_NAMES = {"question", "problem", "prompt", "answer", "text", "contents"}
 
 Record = str | list[str]
@@ -27,13 +30,22 @@ def read_delimited(file: TextIO, name: str, expected_names: Collection[str]) -> 
     titles, separator = _find_header(list(islice(file, MAX_TITLE_LINES + 1)), known, name)
     file.seek(0)
     lines = islice(file, titles, None)
+    header = next(lines)
     origin = f"{name}, row {titles + 1}"
-    names = _column_names(_cells(lines, separator, origin), origin)
+    names = _column_names(_cells(chain([header], lines), separator, origin), origin)
     records: list[Record] = []
     numbers = array("Q")
     filler = f'{separator}" \t\n\xa0'
     for number, line in enumerate(lines, titles + 2):
-        if line.count('"') % 2:  # a cell may go on in the next line
+        if line.lstrip("\ufeff") == header:  # files were joined
+            continue
+        if (
+            separator == "\t"
+            and '"' in line
+            and _is_plain_row(cells := line.rstrip("\n").split("\t"), len(names))
+        ):
+            records.append(cells)
+        elif line.count('"') % 2:  # a cell may go on in the next line
             records.append(_cells(chain([line], lines), separator, f"{name}, row {number}"))
         elif line.lstrip(filler):  # most rows stay text until they are used, which halves the time to load
             records.append(line)
@@ -41,6 +53,13 @@ def read_delimited(file: TextIO, name: str, expected_names: Collection[str]) -> 
             continue
         numbers.append(number)
     return OnDemand(functools.partial(_row, name, names, separator), records, numbers)
+
+
+def _is_plain_row(cells: list[str], width: int) -> bool:
+    """TSV is often written with no quoting, so that a cell may well begin with a quoted word."""
+    opening = [cell for cell in cells if cell.startswith('"')]
+    goes_on = _OPEN_CELL.fullmatch(cells[-1])
+    return len(cells) == width and not goes_on and not all(map(_QUOTED_CELL.fullmatch, opening))
 
 
 def _cells(lines: Iterable[str], separator: str, origin: str) -> list[str]:
@@ -53,7 +72,7 @@ def _cells(lines: Iterable[str], separator: str, origin: str) -> list[str]:
 
 
 def _find_header(lines: list[str], known: set[str], name: str) -> tuple[int, str]:
-    """The first line with a column name that tasks use, or else with several cells, or else with any."""
+    """The first line with the most names that tasks use, or else with several cells, or else with any."""
     separators = sorted(_SEPARATORS, key=lambda each: each != "\t" or ".tsv" not in name.lower())
     options = []
     for place, line in enumerate(lines):
@@ -61,7 +80,12 @@ def _find_header(lines: list[str], known: set[str], name: str) -> tuple[int, str
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             names = [cell.strip().lower() for cell in cells if cell.strip(_SEPARATORS + " \n")]
             if names:
-                rank = known.isdisjoint(names), len(names) == 1 and names[0] not in known, place, -len(names)
+                rank = (
+                    -len(known.intersection(names)),
+                    len(names) == 1 and names[0] not in known,
+                    place,
+                    -len(names),
+                )
                 options.append((rank, place, separator))
     if not options:
         raise InputError(f"{name} has no header in its first {MAX_TITLE_LINES + 1} lines")

@@ -11,7 +11,25 @@ from toolgym.data.sources import OnDemand, as_task, numbered
 from toolgym.data.task import Task
 from toolgym.errors import InputError, describe
 
-_DECODER = json.JSONDecoder()
+
+class _WrittenNumber(float):
+    """A decimal that remembers its digits, for where text is expected: version 1.10 is not 1.1."""
+
+    text = ""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _decimal(text: str) -> float:
+    if repr(number := float(text)) == text:
+        return number
+    written = _WrittenNumber(number)
+    written.text = text
+    return written
+
+
+_DECODER = json.JSONDecoder(parse_float=_decimal)
 _SPACE = re.compile(r"\s*")
 
 
@@ -29,7 +47,7 @@ def _one_a_line(file: TextIO, name: str) -> OnDemand | None:
     lines: list[str] = []
     numbers = array("Q")
     for number, line in enumerate(file, 1):
-        if line := line.strip():
+        if line := line.strip().removeprefix("\ufeff"):  # joined files each bring a byte order mark
             if not _is_one_object(line):
                 return None
             lines.append(line)

@@ -94,7 +94,7 @@ def read_file(name: str, path: Path, expected_names: frozenset[str]) -> Rows:
         with opener(path, "rt", encoding="utf-8-sig") as file:
             is_json = "json" in suffix
             tasks = read_json(file, name) if is_json else read_delimited(file, name, expected_names)
-            return Rows(tasks, name, file=path)
+            return _not_by_column(Rows(tasks, name, file=path))
     except UnicodeDecodeError as error:
         advice = (
             "it is damaged, or not UTF-8 text" if opener is gzip.open else "not UTF-8 text; save it as UTF-8"
@@ -102,6 +102,14 @@ def read_file(name: str, path: Path, expected_names: frozenset[str]) -> Rows:
         raise InputError(f"cannot read {name}: {advice}") from error
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {name}: {describe(error)}") from error
+
+
+def _not_by_column(rows: Rows) -> Rows:
+    only = rows[0] if len(rows) == 1 else {}
+    is_nested = all(isinstance(value, list | dict) for value in only.values())
+    if is_nested and ("question" in only or "text" in only) and len(only) > 1:
+        raise InputError(f'{rows.name} holds columns, not rows; in pandas, save it with orient="records"')
+    return rows
 
 
 @functools.lru_cache(maxsize=16)

@@ -4,6 +4,7 @@ import ast
 import copy
 import datetime
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -14,6 +15,8 @@ import numpy as np
 from toolgym.errors import InputError
 
 _CONTAINERS = (list, dict, set, tuple, np.ndarray)
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_PRINTED_ARRAY = re.compile(rf"\[(?:{_QUOTED.pattern})(?:\s+(?:{_QUOTED.pattern}))+\]")
 
 
 class MissingFieldError(InputError, KeyError):
@@ -99,6 +102,8 @@ def unpacked(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.tolist()
     if isinstance(value, str) and value[:1] + value.rstrip()[-1:] in ("[]", "{}"):
+        if _PRINTED_ARRAY.fullmatch(value):  # Python would join its items
+            value = _QUOTED.sub(r"\g<0>,", value)
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value)

@@ -13,8 +13,12 @@ MAX_ANSWER_CHARACTERS = 5000
 _ARTICLES = {"a", "an", "the"}
 _CLOSED_ANSWERS = (["yes"], ["no"])
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-# These signs change what is meant: 3.5, -5, C++.
-_MEANINGFUL = re.compile(r"((?<![^\W\d])\.(?=\d)|^-(?=\d)|(?<=[^\W\d])(?:\+\+|#)(?!\w))")
+# These signs change what is meant: 3.5, -5, C++, B♭, A-.
+_MEANINGFUL = re.compile(
+    r"((?<![^\W\d])\.(?=\d)|^-(?=\W?\d)|(?<=[^\W\d])(?:\+\+?|[#♭♯])(?!\w)|(?<=^[abo])-$|(?<=^ab)-$)"
+)
+_POWER = re.compile(r"(?<=\d)(?=[²³¹⁰-⁹])")
+_INITIALS = re.compile(r"\b([^\W\d])\.\s+(?=[^\W\d]\.)")
 _BETWEEN_DIGITS = re.compile(r"(?<=\d) +(?=\d)")
 
 
@@ -33,6 +37,11 @@ def can_be_right(answer: str) -> bool:
 
 def exact_match(answer: str, reference: str) -> float:
     """Punctuation may be left out or stand for a space, so Jean-Paul is both JeanPaul and Jean Paul."""
+    currencies = [
+        {each for each in text if unicodedata.category(each) == "Sc"} for text in (answer, reference)
+    ]
+    if all(currencies) and currencies[0] != currencies[1]:
+        return 0.0
     return float(any(_words(answer, split) == _words(reference, split) for split in (False, True)))
 
 
@@ -45,7 +54,13 @@ def f1(answer: str, reference: str) -> float:
 
 
 def _words(text: str, split: bool) -> list[str]:
-    text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-")
+    text = (
+        unicodedata.normalize("NFKC", _POWER.sub("^", text))
+        .casefold()
+        .replace("−", "-")
+        .replace("i\u0307", "i")
+    )
+    text = _INITIALS.sub(r"\1.", text)
     words = [word for word in map(_without_punctuation, _THOUSANDS.sub("", text).split()) if word]
     # A last word is no article: Vitamin A.
     words = [word for word in words[:-1] if word not in _ARTICLES] + words[-1:]

@@ -1,16 +1,19 @@
 """What a query says about the rows that would test it."""
 
+import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from sqlglot import TokenType, exp
 
-from toolgym_tasks.sql.syntax import tokens
+from toolgym_tasks.sql.syntax import tokens, written
 
 ANY_COLUMN = ""
-MAX_GROUP = 500
+MAX_GROUP = 1000
 _LARGEST_NUMBER = 1e15  # beyond it, sums overflow
 _LONGEST_TEXT = 1000
+_MOST_CONDITIONS = 100
+_COMPARISONS = (exp.EQ, exp.NEQ, exp.GT, exp.GTE, exp.LT, exp.LTE, exp.Between)
 
 Literal = int | float | str
 
@@ -23,17 +26,25 @@ class Hints:
         literals: Each with a column that it is compared with.
         links: Columns that are compared with each other.
         counts: Numbers of rows that matter, from LIMIT or from comparing a count.
+        conditions: Those on an expression of one column, each with `:value` in its place.
     """
 
     literals: frozenset[tuple[str, Literal]] = frozenset()
     links: frozenset[tuple[str, str]] = frozenset()
     counts: frozenset[int] = frozenset()
+    conditions: frozenset[tuple[str, str]] = frozenset()
 
     def __or__(self, other: "Hints") -> "Hints":
-        return Hints(self.literals | other.literals, self.links | other.links, self.counts | other.counts)
+        return Hints(
+            *(mine | theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
     def covers(self, other: "Hints") -> bool:
-        return self.literals >= other.literals and self.counts >= other.counts
+        return (
+            self.literals >= other.literals
+            and self.counts >= other.counts
+            and self.conditions >= other.conditions
+        )
 
 
 def read_hints(sql: str, tree: exp.Expr | None, columns: Collection[str]) -> Hints:
@@ -45,20 +56,51 @@ def read_hints(sql: str, tree: exp.Expr | None, columns: Collection[str]) -> Hin
         )
         return Hints(frozenset((ANY_COLUMN, value) for value in values if value is not None))
     literals: set[tuple[str, Literal]] = set()
-    links, counts = set(), set()
+    links, counts, conditions = set(), set(), set()
     contexts: dict[int, tuple[list[str], bool]] = {}
     for node in tree.walk():
         if isinstance(node, exp.EQ | exp.In) and len(names := _names(node, columns)) > 1:
             links.add((names[0], names[1]))
+        if isinstance(node, _COMPARISONS) and len(conditions) < _MOST_CONDITIONS:
+            conditions.update(_conditions(node, columns))
         if (value := _literal(node, columns)) is None:
             continue
         if id(node.parent) not in contexts:  # the members of a long list share theirs
             contexts[id(node.parent)] = _compared_with(node, columns)
         names, counts_rows = contexts[id(node.parent)]
-        literals.update((name, value) for name in names)
+        documents = _json_documents(node, value)
+        literals.update(
+            (name, each) for name in names for each in (documents if documents is not None else [value])
+        )
         if counts_rows and isinstance(value, int) and 1 < value <= MAX_GROUP:
             counts.add(value)
-    return Hints(frozenset(literals), frozenset(links), frozenset(counts))
+    return Hints(frozenset(literals), frozenset(links), frozenset(counts), frozenset(conditions))
+
+
+def _conditions(comparison: exp.Expr, columns: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Equality holds at a point, which a search would miss, so each bound is tried with `>=` and `>`."""
+    sides = list(comparison.iter_expressions())
+    if all(isinstance(side, exp.Column | exp.Literal | exp.Subquery) for side in sides):
+        return
+    names = set(_names(comparison, columns))
+    if len(names) == 1 and not comparison.find(exp.Select, exp.AggFunc):
+        first, *bounds = (written(side.transform(lambda node: _as_value(node, columns))) for side in sides)
+        yield from ((min(names), f"({first}) {sign} ({bound})") for bound in bounds for sign in (">=", ">"))
+
+
+def _as_value(node: exp.Expr, columns: Collection[str]) -> exp.Expr:
+    return exp.var(":value") if isinstance(node, exp.Column) and not _is_quoted_text(node, columns) else node
+
+
+def _json_documents(literal: exp.Expr, value: Literal) -> list[str] | None:
+    """If the literal is compared with a part of some JSON: documents with it there, or a value beside it."""
+    others = literal.parent.iter_expressions() if isinstance(literal.parent, _COMPARISONS) else ()
+    if not (path := next(filter(None, (each.find(exp.JSONPath) for each in others)), None)):
+        return None
+    parts: list[object] = [value, *([f"{value}q"] if isinstance(value, str) else [value - 1, value + 1])]
+    for key in reversed(list(path.find_all(exp.JSONPathKey))):
+        parts = [{key.name: part} for part in parts]
+    return [*map(json.dumps, parts)]
 
 
 def _literal(node: exp.Expr, columns: Collection[str]) -> Literal | None:

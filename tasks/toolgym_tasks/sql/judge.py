@@ -15,7 +15,7 @@ from toolgym_tasks.sql.database import (
     Result,
     open_database,
 )
-from toolgym_tasks.sql.hints import Hints, read_hints
+from toolgym_tasks.sql.hints import Hints, Literal, read_hints
 from toolgym_tasks.sql.reference import MAX_TIED_ROWS, Match, Reference
 from toolgym_tasks.sql.suite import Suite, choose_variants
 from toolgym_tasks.sql.syntax import one_statement, parse, require_query
@@ -65,10 +65,16 @@ def judge(
     except QueryError as error:
         return Verdict(0.0, str(error)[:300])
     agreed = [expected.rows for match, expected in matches if match is Match.YES]
-    # Where ties leave some results open, the others must be enough to rule out a constant.
-    if len(agreed) == len(matches) or any(rows != agreed[0] for rows in agreed):
+    if any(rows != agreed[0] for rows in agreed) or (len(agreed) == len(matches) == 1):
         return Verdict(1.0, "the same result")
-    return Verdict(0.0, "a different result, where the reference's depends on how ties are broken")
+    # The reference gave one result throughout, or ties left the others open, so a constant would match too.
+    if len(agreed) == len(matches) and _literals(sql) >= _literals(goal.reference.sql):
+        return Verdict(1.0, "the same result")
+    return Verdict(0.0, "no variant tells it from a constant, and it is not written as the reference is")
+
+
+def _literals(sql: str) -> set[Literal]:
+    return {literal for _, literal in read_hints(sql, None, ()).literals} - {0, 1}
 
 
 def _on_variants(goal: _Goal, sql: str, allowance: Allowance) -> list[tuple[Match, Result, Result]]:

@@ -59,7 +59,9 @@ class Reference:
                 taken = rows[max(start - self._offset, 0) :]
                 if stop < end:
                     taken = taken[:kept]
-                is_whole_tie = self.ordered and stop >= end and len(taken) == stop - start
+                # Among rows that are all alike, there is no telling where a tie ends.
+                fewest = kept if len(members) == 1 else stop - start
+                is_whole_tie = self.ordered and stop >= end and fewest <= len(taken) <= stop - start
                 if not (len(taken) == kept or is_whole_tie) or Counter(taken) - members:
                     return False
             start = stop

@@ -15,7 +15,8 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _PERIOD = re.compile(r"(\d{4})(?:-(\d\d)(?:-(\d\d))?)?")
 _DAY = datetime.timedelta(days=1)
 _FIRST_DAY = datetime.date(2020, 12, 29)
-_LONGEST_MADE_TEXT = 200
+_LONGEST_MADE_TEXT = 1000
+_TIME = re.compile(r"\d\d:\d\d:\d\d")
 
 
 class Kind(enum.Enum):
@@ -91,17 +92,29 @@ class Column:
                 first = datetime.date(year, month or 1, day or 1)
                 later = first + 31 * _DAY if month else first.replace(year=year + 1)
                 last = first if day else later.replace(day=1) - _DAY
+                ends = [
+                    _TIME.sub(time, self._on(day)) for day, time in ((first, "00:00:00"), (last, "23:59:59"))
+                ]
                 meeting = [
+                    *ends,
                     self._on(first),
                     self._on(last),
-                    *[literal] * (len(literal) > 11 and "%" not in literal),
+                    *[literal] * (len(self._on(first)) == len(literal) > 11),
                 ]
                 return meeting, [
                     self._on(each) for each in (first - _DAY, last + _DAY, first - 40 * _DAY, later)
                 ]
             part = int(literal.strip("%-"))
-            days = [datetime.date(2021, 1, part), *([datetime.date(2021, part, 28)] if part <= 12 else [])]
-            return [*map(self._on, days)], [self._on(day + step * _DAY) for day in days for step in (-31, 5)]
+            hours = [
+                _TIME.sub(f"{hour % 24:02}:30:00", self._on(_FIRST_DAY))
+                for hour in (part, part - 1, part + 1)
+            ]
+            days = [
+                datetime.date(2021, 1, part or 1),
+                *([datetime.date(2021, part, 28)] if 0 < part <= 12 else []),
+            ]
+            beside = [self._on(day + step * _DAY) for day in days for step in (-31, 5)]
+            return [*map(self._on, days), hours[0]], beside + hours[1:]
         return [], []
 
     def _on(self, day: datetime.date) -> str:
@@ -130,6 +143,8 @@ def _kind(declared: str, samples: list[Any]) -> Kind:
 
 def _texts_at(literal: Literal) -> tuple[list[Any], list[Any]]:
     text = str(literal)
+    if text.startswith('{"'):  # JSON that is cut or lengthened would only make both queries fail
+        return [text], []
     meeting = [re.sub("[_?]", "q", re.sub("[%*]", filling, text)) for filling in ("", "q")]
     if "%" not in text and "*" not in text:
         meeting += [text] * 2

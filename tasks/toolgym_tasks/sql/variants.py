@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from toolgym_tasks.sql.boundaries import boundaries
 from toolgym_tasks.sql.catalog import ForeignKey, Table
 from toolgym_tasks.sql.database import connect, from_image
 from toolgym_tasks.sql.hints import ANY_COLUMN, Hints, Literal
@@ -38,6 +39,9 @@ class Variants:
             connection.execute(statement)
         self.empty = connection.serialize()
         literals = _literals_by_column(tables, hints)
+        for column in (column for table in tables for column in table.columns):
+            for condition in (condition for name, condition in hints.conditions if name == column.name):
+                literals[column.name] = literals[column.name] | boundaries(connection, condition, column)
         self.near = {
             (table.name, column.name): _near(column, literals[column.name] | literals[ANY_COLUMN])
             for table in tables
@@ -117,9 +121,17 @@ class _Filling:
         row = {column.name: self._from_pool(table, column) for column in table.columns}
         for key in self._keys(table):
             if all(row[name] is not None for name in key.columns):
-                self._point(
-                    table, row, key, self._old_parent(key) or (row if key.parent == table.name else None)
-                )
+                parent = self._old_parent(key)
+                if (
+                    key.parent == table.name
+                ):  # a hierarchy is deep, and has no cycle unless its root must be one
+                    is_needed = not all(
+                        column.nullable for column in table.columns if column.name in key.columns
+                    )
+                    parent = self._rng.choice([parent, *self._rows[table.name][-1:] * 2]) or (
+                        row if is_needed else None
+                    )
+                self._point(table, row, key, parent)
         return row
 
     def _add(self, table: Table, row: Values, depth: int = 0) -> Values | None:
