@@ -10,9 +10,9 @@ import time
 import gymnasium as gym
 import psutil
 
+from toolgym.chat.fences import fenced
 from toolgym_agent import Reply, rollout
 from toolgym_sandboxes.engine import LABEL, engine
-from toolgym_tasks.fences import fenced
 
 HOSTILE = [
     "while True: pass",

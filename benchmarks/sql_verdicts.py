@@ -8,7 +8,7 @@ from pathlib import Path
 
 import gymnasium as gym
 
-from toolgym_tasks.fences import fenced
+from toolgym.chat.fences import fenced
 
 
 def main() -> None:

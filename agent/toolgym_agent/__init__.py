@@ -6,6 +6,7 @@ from toolgym_agent.policies.base import Policy, Reply
 from toolgym_agent.policies.endpoint import EndpointPolicy
 from toolgym_agent.policies.tokens import TokenPolicy
 from toolgym_agent.rendering.renderer import Renderer
+from toolgym_agent.rescoring import rescore
 from toolgym_agent.sampling import Sample, Sampler, SamplingParams
 from toolgym_agent.scores import Scores, score
 from toolgym_agent.trajectory import Branch, StopReason, Trajectory
@@ -25,6 +26,7 @@ __all__ = [
     "TokenPolicy",
     "Trajectory",
     "load_episodes",
+    "rescore",
     "rollout",
     "score",
 ]

@@ -11,6 +11,7 @@ from toolgym import ChatVectorEnv
 from toolgym.chat.client import RequestRefusedError
 from toolgym.errors import InfrastructureError, InputError, describe, require_count
 from toolgym.verdict import finite_reward
+from toolgym_agent.groups import score_group
 from toolgym_agent.policies.base import Policy
 from toolgym_agent.sampling import derive_seed
 from toolgym_agent.trajectory import StopReason, Trajectory
@@ -54,7 +55,7 @@ async def rollout(
     Args:
         tasks: Task indices. By default, one for each slot.
         seed: Decides the envs' seeds, which a group shares, and the sampling seeds, which all differ.
-        on_episode: Called as each episode ends.
+        on_episode: Called as each episode ends or, with a group verifier, once its group is scored.
     """
     if not isinstance(envs, ChatVectorEnv):
         raise InputError(
@@ -74,9 +75,18 @@ async def rollout(
         nonlocal failures_in_a_row
         for job in waiting:
             finished[job], failure = await player.play(slot, job)
-            failures_in_a_row = failures_in_a_row + 1 if failure else 0
+            ended = [finished[job]]
+            if envs.task_env.group_verifier:
+                members = [finished.get(_Job(job.index, job.group, member)) for member in range(group_size)]
+                ended = [each for each in members if each] if all(members) else []
+                failure = await score_group(envs.task_env, ended, retries) or failure
+            if failure:
+                failures_in_a_row += max(len(ended), 1)
+            elif ended:
+                failures_in_a_row = 0
             if on_episode:
-                on_episode(finished[job])
+                for episode in ended:
+                    on_episode(episode)
             if failure and failures_in_a_row >= failure_limit:
                 kind = InputError if isinstance(failure, InputError) else InfrastructureError
                 count = f"{failures_in_a_row} episodes in a row" if failures_in_a_row > 1 else "the episode"
@@ -151,7 +161,7 @@ class _Player:
 
     async def _attempt(self, slot: int, job: _Job, episode: Trajectory) -> None:
         with _failing_the_episode(Exception, unless=InputError):
-            seed = derive_seed(self.seed, job.group)
+            seed = episode.seed = derive_seed(self.seed, job.group)
             observation, info = await self.envs.reset_slot(slot, seed=seed, options={"index": job.index})
         episode.messages, episode.opening = list(observation), len(observation)
         episode.tools = info.get("tools", [])
@@ -189,6 +199,7 @@ class _Player:
         episode.messages += observation
         episode.tool_calls += int(info.get("tool_calls", 0))
         episode.tool_errors += int(info.get("tool_errors", 0))
+        episode.add_parts(info.get("parts", {}))
         episode.reason = str(info.get("reason", ""))
         if terminated:
             episode.stop = StopReason.DONE

@@ -25,6 +25,7 @@ class Scores:
         interval: Its 95% confidence interval. Tasks are the unit, since a task's samples are not independent.
             None for one task with graded rewards.
         pass_at: For each k, the chance that at least one of k samples earns full reward.
+        parts: Each named score's mean, over the episodes that have it.
     """
 
     mean: float
@@ -34,10 +35,12 @@ class Scores:
     episodes: int
     unscored: int
     stops: dict[str, int]
+    parts: dict[str, float]
 
 
 def score(episodes: Iterable[Trajectory]) -> Scores:
     """Summarise episodes. Those with the same index are samples of one task."""
+    episodes = list(episodes)
     by_task: dict[tuple[str, int], list[float]] = defaultdict(list)
     stops: Counter[str] = Counter()
     for episode in episodes:
@@ -62,7 +65,16 @@ def score(episodes: Iterable[Trajectory]) -> Scores:
         episodes=stops.total(),
         unscored=stops.total() - sum(map(len, groups)),
         stops=dict(stops.most_common()),
+        parts=mean_parts(episodes),
     )
+
+
+def mean_parts(episodes: Iterable[Trajectory]) -> dict[str, float]:
+    by_name = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.parts.items() if episode.reward is not None else ():
+            by_name[name].append(value)
+    return {name: statistics.fmean(values) for name, values in by_name.items()}
 
 
 def pass_at_k(rewards: Sequence[float], k: int) -> float:

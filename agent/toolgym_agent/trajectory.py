@@ -1,7 +1,7 @@
 """The record of one episode."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from toolgym.chat.messages import Message, ToolSchema
@@ -41,9 +41,11 @@ class Trajectory:
         task: In a training mix, the name of the part that it is from.
         index: The task, as `reset(options={"index": ...})` picks it.
         group: Shared by the episodes of a rollout that tried the same task.
+        seed: What its env was reset with.
         messages: The whole conversation.
         opening: How many of the messages are the prompt.
         rewards: One for each turn.
+        parts: Named scores, such as a rubric's, summed over the turns.
         stop: None while the episode runs.
         reason: The verifier's words, or the failure.
         retries: How often the episode was begun again after a failure.
@@ -53,10 +55,12 @@ class Trajectory:
     task: str = ""
     index: int
     group: int = 0
+    seed: int = 0
     tools: list[ToolSchema] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     opening: int = 0
     rewards: list[float] = field(default_factory=list)
+    parts: dict[str, float] = field(default_factory=dict)
     stop: StopReason | None = None
     reason: str = ""
     retries: int = 0
@@ -69,6 +73,10 @@ class Trajectory:
     def reward(self) -> float | None:
         """The sum of the turns' rewards, or None if a failure left the episode unscored."""
         return None if self.stop is StopReason.ERROR else sum(self.rewards, 0.0)
+
+    def add_parts(self, parts: Mapping[str, float]) -> None:
+        for name, score in parts.items():
+            self.parts[name] = self.parts.get(name, 0.0) + float(score)
 
     def add_tokens(self, prompt: Sequence[int], sample: Sample) -> None:
         """Record this turn's sample: on the last branch if the prompt extends it, else on a new one."""

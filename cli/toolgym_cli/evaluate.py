@@ -115,6 +115,7 @@ def _report(scores: Scores) -> str:
     lines = [
         f"reward   {scores.mean:.3f}{interval}",
         *(f"{f'pass@{k}':<8} {rate:.3f}" for k, rate in scores.pass_at.items()),
+        *(f"{name:<8} {mean:.3f}" for name, mean in scores.parts.items()),
         f"tasks    {scores.tasks}",
         f"episodes {scores.episodes}  ({stops})",
     ]

@@ -9,8 +9,10 @@ from pathlib import Path
 import typer
 
 from toolgym.errors import InputError, ToolgymError
+from toolgym_cli.checking import audit, check
 from toolgym_cli.evaluate import evaluate
 from toolgym_cli.listing import list_tasks
+from toolgym_cli.new import new
 from toolgym_cli.play import play
 from toolgym_cli.terminal import LogHandler, note
 from toolgym_cli.train import train
@@ -28,6 +30,9 @@ app.command("list")(list_tasks)
 app.command("play")(play)
 app.command("eval")(evaluate)
 app.command("train")(train)
+app.command("check")(check)
+app.command("audit")(audit)
+app.command("new")(new)
 
 
 def main() -> None:

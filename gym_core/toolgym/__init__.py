@@ -3,7 +3,10 @@
 Importing this package registers the tasks of every installed task pack.
 """
 
+from toolgym import verifiers
+from toolgym.auditing.run import audit
 from toolgym.chat.spaces import MessagesSpace, ReplySpace
+from toolgym.checks.running import conformance
 from toolgym.data.task import Task
 from toolgym.env import ChatEnv, Turn
 from toolgym.errors import InfrastructureError, InputError, ToolgymError
@@ -23,7 +26,10 @@ __all__ = [
     "ToolgymError",
     "Turn",
     "Verdict",
+    "audit",
+    "conformance",
     "register",
+    "verifiers",
 ]
 
 _load_packs()  # last, since a pack imports the names above

@@ -4,8 +4,8 @@ import asyncio
 import inspect
 import os
 import threading
-from collections.abc import Awaitable
-from typing import TypeVar
+from collections.abc import Awaitable, Coroutine
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -32,6 +32,11 @@ def resolve(result: T | Awaitable[T]) -> T:
     if isinstance(value, SystemExit):
         raise value
     return value
+
+
+async def on_background_loop(work: Coroutine[Any, Any, T]) -> T:
+    """For work whose connections and locks belong to one loop, whichever loop awaits it."""
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, _loop()))
 
 
 def _loop() -> asyncio.AbstractEventLoop:

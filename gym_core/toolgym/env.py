@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from toolgym.data.sources import SPLITS, Generated, Row, Rows
 from toolgym.data.task import Task
 from toolgym.errors import InputError, require_count
 from toolgym.tools.toolbox import Toolbox
-from toolgym.verdict import Verdict, Verifier, finite_reward, run_verifier
+from toolgym.verdict import GroupVerifier, Verdict, Verifier, finite_reward, run_verifier
 
 GENERATED_INDICES = 2**31
 
@@ -30,6 +30,7 @@ class Turn:
     reward: float = 0.0
     done: bool = False
     reason: str = field(default="", kw_only=True)
+    parts: Mapping[str, float] = field(default_factory=dict, kw_only=True, hash=False)
 
 
 class ChatEnv(gym.Env[list[Message], Action]):
@@ -42,9 +43,12 @@ class ChatEnv(gym.Env[list[Message], Action]):
     Args:
         data: Rows, a path or a hub id; or a function `(rng, split)` that makes one row.
         columns: For each field, such as `question`, the column that holds it.
-        verifier: A function `(response, task)` giving a bool, a number or a `Verdict`. It may be async.
+        verifier: A function `(response, task)` giving a bool, a number or a `Verdict`. It may be async,
+            and gets the whole conversation if it has a parameter `messages`.
+        group_verifier: A function `(conversations, task)` giving a score for each, which `rollout` adds.
         tools: Typed functions that the model may call. They may be async.
         solution: A function of the task giving a response that deserves full reward.
+        probes: A function of the task giving, by name, responses that deserve nothing. The audit tries them.
         system_prompt: A system message that opens every episode.
         split: "train" or "test", for a generator or a hub data set. Rows and files are served whole.
         max_turns: The episode is truncated after this many actions.
@@ -59,8 +63,10 @@ class ChatEnv(gym.Env[list[Message], Action]):
         *,
         columns: Columns | None = None,
         verifier: Verifier | None = None,
+        group_verifier: GroupVerifier | None = None,
         tools: Iterable[Callable[..., Any]] = (),
         solution: Callable[[Task], str] | None = None,
+        probes: Callable[[Task], Mapping[str, str]] | None = None,
         system_prompt: str | None = None,
         split: str = "train",
         max_turns: int = 10,
@@ -69,7 +75,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
     ) -> None:
         if split not in SPLITS:
             raise InputError(f"split must be 'train' or 'test', not {split!r}")
-        if not callable(verifier) and type(self).respond is ChatEnv.respond:
+        if not callable(verifier or group_verifier) and type(self).respond is ChatEnv.respond:
             raise InputError(f"a task needs verifier=, a function of (response, task), not {verifier!r}")
         if not isinstance(system_prompt, str | None):
             raise InputError(f"system_prompt must be text, not {system_prompt!r}")
@@ -79,7 +85,9 @@ class ChatEnv(gym.Env[list[Message], Action]):
         self.split = split
         self.max_turns = require_count("max_turns", max_turns)
         self._verifier = verifier
-        self._solution = solution
+        self.group_verifier = group_verifier
+        self._solution = solution or getattr(verifier, "solution", None)
+        self._probes = probes
         self._system_prompt = system_prompt
         self._toolbox = Toolbox(tools, require_count("max_tool_output", max_tool_output))
         self._tasks: Rows | Generated
@@ -124,7 +132,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
     def respond(self, response: str) -> Turn:
         """Answer a reply that calls no tool."""
         verdict = self.verify(response)
-        return Turn(reward=verdict.score, done=True, reason=verdict.reason)
+        return Turn(reward=verdict.score, done=True, reason=verdict.reason, parts=verdict.parts)
 
     def end(self) -> None:
         """Release what the episode held. It is called once after each `begin`, however the episode ends."""
@@ -132,12 +140,18 @@ class ChatEnv(gym.Env[list[Message], Action]):
     def verify(self, response: str) -> Verdict:
         """Ask the verifier about a response to the current task."""
         if self._verifier is None:
+            if self.group_verifier:
+                return Verdict(0.0)
             raise InputError(f"{type(self).__name__} was made without verifier=")
-        return run_verifier(self._verifier, response, self.task)
+        return run_verifier(self._verifier, response, self.task, self.messages)
 
     def solution(self) -> str:
         """Return a response to the current task that deserves full reward."""
         return self._solution(self.task) if self._solution else self.task.text("answer")
+
+    def probes(self) -> Mapping[str, str]:
+        """Return responses to the current task that deserve nothing, by name, for the audit to try."""
+        return self._probes(self.task) if self._probes else {}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -199,6 +213,8 @@ class ChatEnv(gym.Env[list[Message], Action]):
         truncated = not terminated and self._turns_taken >= self.max_turns
         self._running = not (terminated or truncated)
         info: dict[str, Any] = {"tool_calls": len(calls), "tool_errors": failures}
+        if turn.parts:
+            info["parts"] = {name: float(score) for name, score in turn.parts.items()}
         if not self._running:
             info["reason"] = turn.reason if terminated else f"no end within {self.max_turns} turns"
         return self._say(observation), reward, terminated, truncated, info

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from support import containers_of, eventually, processes_with
 from toolgym import InputError
+from toolgym.chat.fences import fenced
 from toolgym_tasks.code.extraction import extract_code
 from toolgym_tasks.code.harness.values import Copies
-from toolgym_tasks.fences import fenced
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("code_cases.jsonl").read_text().splitlines()]
 

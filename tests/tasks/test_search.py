@@ -18,11 +18,11 @@ from hypothesis import strategies as st
 
 from support import call
 from toolgym import InfrastructureError, InputError
+from toolgym.chat.tags import inert, last_tag
 from toolgym_tasks.search import server
 from toolgym_tasks.search.answers import can_be_right, exact_match, f1
 from toolgym_tasks.search.problems import make_problem
 from toolgym_tasks.search.world import world_of
-from toolgym_tasks.tags import inert, last_tag
 
 CASES = [json.loads(line) for line in Path(__file__).with_name("qa_cases.jsonl").read_text().splitlines()]
 ROWS = [{"question": "Where do the boats sail?", "answer": "Lake Orm"}]

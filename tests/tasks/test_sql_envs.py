@@ -18,7 +18,7 @@ from gymnasium.utils.env_checker import check_env
 
 from support import call, eventually
 from toolgym import InfrastructureError, InputError
-from toolgym_tasks.fences import fenced
+from toolgym.chat.fences import fenced
 from toolgym_tasks.sql.kinds import KINDS
 from toolgym_tasks.sql.problems import make_problem
 from toolgym_tasks.sql.workers import POOL

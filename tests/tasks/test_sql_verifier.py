@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from toolgym import InputError
-from toolgym_tasks.fences import fenced
+from toolgym.chat.fences import fenced
 from toolgym_tasks.sql.catalog import catalog_of
 from toolgym_tasks.sql.database import Database, Reader, Result, connect
 from toolgym_tasks.sql.hints import Hints, read_hints

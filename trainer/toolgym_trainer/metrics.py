@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from toolgym_agent import Trajectory, score
+from toolgym_agent.scores import mean_parts
 from toolgym_trainer.backend import Datum
 
 
@@ -46,6 +47,7 @@ def _metrics(episodes: Sequence[Trajectory], advantages: Sequence[float]) -> dic
         "tool_calls": _mean(episode.tool_calls for episode in scored),
         "tool_errors": _mean(episode.tool_errors for episode in scored),
         "entropy": _mean(-logprob for logprob in logprobs),
+        "parts": mean_parts(scored),
     }
 
 

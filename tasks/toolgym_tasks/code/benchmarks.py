@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 from toolgym import InputError, Task
+from toolgym.chat.fences import fenced
 from toolgym.data.load import Data
 from toolgym.data.sources import Row
 from toolgym.data.task import unpacked
 from toolgym_tasks.code.env import CodeEnv
-from toolgym_tasks.fences import fenced
 
 
 class HumanEvalEnv(CodeEnv):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from toolgym import ChatEnv, InputError, Task, Verdict
+from toolgym.chat.fences import fenced
 from toolgym.chat.messages import Message
 from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
@@ -17,7 +18,6 @@ from toolgym_tasks.code.grading import HARNESS, Grader, cores, run_program
 from toolgym_tasks.code.livecodebench import read_ground_truth, read_livecodebench
 from toolgym_tasks.code.problems import LEVELS, make_problem
 from toolgym_tasks.code.suites import Case, Suite, first_checks, read_suite
-from toolgym_tasks.fences import fenced
 from toolgym_tasks.levels import generated_unless
 from toolgym_tasks.sandboxing import Sandboxes, require_seconds, show_result
 

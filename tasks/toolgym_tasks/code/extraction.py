@@ -2,7 +2,7 @@
 
 import re
 
-from toolgym_tasks.fences import last_fence
+from toolgym.chat.fences import last_fence
 
 _PYTHON = re.compile(r"(?:python|py)[\d.]*", re.IGNORECASE)
 

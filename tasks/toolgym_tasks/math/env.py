@@ -82,7 +82,7 @@ class MathEnv(PythonToolEnv):
     def respond(self, response: str) -> Turn:
         verdict = self.verify(response)
         if verdict.score > 0 or not self._retries_left:
-            return Turn(reward=verdict.score, done=True, reason=verdict.reason)
+            return Turn(reward=verdict.score, done=True, reason=verdict.reason, parts=verdict.parts)
         self._retries_left -= 1
         fault = "I found no final answer." if extract_answer(response) is None else "That is not right."
         return Turn(f"{fault} Try again. {self._instruction}".strip())

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from toolgym import Verdict
-from toolgym_tasks.tags import last_tag
+from toolgym.chat.tags import last_tag
 
 MAX_ANSWER_CHARACTERS = 5000
 

@@ -7,6 +7,7 @@ from typing import Any
 from toolgym import InputError, Task, Turn, Verdict
 from toolgym.chat.calls import ToolCall
 from toolgym.chat.messages import Message, well_formed
+from toolgym.chat.tags import inert, last_tag
 from toolgym.data.fields import Columns, own_prompt
 from toolgym.data.load import Data, Table
 from toolgym.data.sources import Row, Rows
@@ -20,7 +21,6 @@ from toolgym_tasks.search.layouts import Passage, one_question_a_row, references
 from toolgym_tasks.search.problems import LEVELS, make_problem
 from toolgym_tasks.search.retrievers import EMBEDDED, Retriever, require_retriever, retrieve, shared_retriever
 from toolgym_tasks.search.world import world_of
-from toolgym_tasks.tags import inert, last_tag
 
 logger = logging.getLogger(__name__)
 

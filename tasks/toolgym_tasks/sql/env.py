@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from toolgym import InputError, Task, Turn, Verdict
+from toolgym.chat.fences import fenced, last_fence
 from toolgym.chat.messages import Message
+from toolgym.chat.tags import inert, last_tag
 from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import CHECKED_AT_ONCE, Row, Rows
 from toolgym.errors import require_count, require_flag, suggestion
 from toolgym.tools.toolbox import ToolError
-from toolgym_tasks.fences import fenced, last_fence
 from toolgym_tasks.levels import generated_unless
 from toolgym_tasks.python_tool import PythonToolEnv
 from toolgym_tasks.sandboxing import require_seconds
@@ -27,7 +28,6 @@ from toolgym_tasks.sql.problems import LEVELS, make_problem
 from toolgym_tasks.sql.published import judge_as_bird, judge_as_spider
 from toolgym_tasks.sql.syntax import DIALECTS, SQLITE
 from toolgym_tasks.sql.workers import POOL, OutOfTimeError
-from toolgym_tasks.tags import inert, last_tag
 
 INSTRUCTION = "Answer with one {dialect} query in a ```sql block."
 _LANGUAGE = re.compile(r"\w*sql\w*|postgres|duckdb", re.IGNORECASE)

@@ -1,0 +1,144 @@
+"""Faults of the tasks themselves: leaks, repeats and overlap."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from toolgym.auditing.report import Finding
+from toolgym.auditing.slot import answers_of
+from toolgym.data.task import Task
+from toolgym.env import ChatEnv
+
+MAX_ROWS = 100_000
+_GENERATED = 300
+_MOST = 0.8
+_FEWEST_FOR_A_PATTERN = 4
+_FEWEST_FOR_SKEW = 10
+_TOKEN = re.compile(r"\w+|[^\w\s]")
+_LONGEST_CUE = 3
+
+
+@dataclass(frozen=True)
+class Opening:
+    """How an episode began, and the answer that it was looking for."""
+
+    index: int
+    prompt: str
+    infos: list[dict[str, Any]]
+    answer: str
+
+
+def leaks(openings: Sequence[Opening]) -> Iterator[Finding]:
+    """A leak must hold for most tasks, and for different answers, or it may be chance."""
+    for kind, sources in (("leak_in_info", _in_info), ("leak_in_prompt", _cues)):
+        hits = defaultdict(list)
+        for opening in openings:
+            for source in set(sources(opening)):
+                hits[source].append(opening)
+        fewest = (
+            min(len(openings), _FEWEST_FOR_A_PATTERN) if kind == "leak_in_info" else _FEWEST_FOR_A_PATTERN
+        )
+        for source, found in sorted(hits.items(), key=lambda hit: (-len(hit[1]), -len(hit[0]), hit[0])):
+            varies = len({each.answer for each in found}) > 1 or len(openings) == 1
+            if len(found) >= max(_MOST * len(openings), fewest) and varies:
+                yield Finding.of(
+                    kind, [(each.index, each.answer, f"is {source}") for each in found], len(openings)
+                )
+                break
+
+
+def _in_info(opening: Opening) -> Iterator[str]:
+    whole = re.compile(rf"(?<![\w.]){re.escape(opening.answer)}(?!\w)")
+    for info in opening.infos:
+        own = {
+            key: value
+            for key, value in info.items()
+            if key not in ("index", "tools", "tool_calls", "tool_errors")
+        }
+        for path, text in _leaves(own, "info"):
+            # A copy of the prompt tells nothing new.
+            if text == opening.answer or (whole.search(text) and text not in opening.prompt):
+                yield f"in {path}"
+
+
+def _leaves(value: object, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from _leaves(inner, f"{path}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        for place, inner in enumerate(value):
+            yield from _leaves(inner, f"{path}[{place}]")
+    else:
+        yield path, str(value)
+
+
+def _cues(opening: Opening) -> Iterator[str]:
+    """Fixed rules that pull the answer out: it stands beside the first or the last of some words."""
+    prompt, answer = (_TOKEN.findall(text.casefold()) for text in (opening.prompt, opening.answer))
+    text = f" ⟨start⟩ {' '.join(prompt)} ⟨end⟩ "
+    for place in list(re.finditer(f"(?= {re.escape(' '.join(answer))} )", text))[:20] if answer else ():
+        start, end = place.start(), place.start() + len(" ".join(answer)) + 1
+        before, after = text[:start].split()[-_LONGEST_CUE:], text[end:].split()[:_LONGEST_CUE]
+        for size in range(1, _LONGEST_CUE + 1):
+            for side, words in (("after", " ".join(before[-size:])), ("before", " ".join(after[:size]))):
+                at = start - len(words) - 1 if side == "after" else end
+                for which, found in (("first", text.find(f" {words} ")), ("last", text.rfind(f" {words} "))):
+                    if found == at:
+                        yield f"{side} the {which} {words!r} in the prompt"
+
+
+def row_faults(train: ChatEnv, test: ChatEnv | None) -> Iterator[Finding]:
+    rows = _rows(train)
+    if train.num_tasks is not None:
+        yield from _repeats(rows)
+    answers = Counter(answer for task in rows for answer in answers_of(task)[:1])
+    for answer, count in answers.most_common(1):
+        if len(rows) >= _FEWEST_FOR_SKEW and count > _MOST * len(rows):
+            cases = [
+                (index, answer, "is the answer to most tasks")
+                for index, task in enumerate(rows)
+                if answers_of(task)[:1] == [answer]
+            ]
+            yield Finding.of("constant", cases, len(rows))
+    splits = [str(task.get("split", "train")).lower() for task in rows]
+    training = {_asked(task) for task, split in zip(rows, splits, strict=True) if split == "train"}
+    held_out = (
+        dict(enumerate(_rows(test)))
+        if test
+        else {at: rows[at] for at, split in enumerate(splits) if split != "train"}
+    )
+    if shared := [
+        (index, _shown(task), "is in both splits")
+        for index, task in held_out.items()
+        if _asked(task) in training
+    ]:
+        yield Finding.of("split_overlap", shared, len(held_out))
+
+
+def _repeats(rows: list[Task]) -> Iterator[Finding]:
+    first: dict[tuple[str, str], int] = {}
+    cases = []
+    for index, task in enumerate(rows):
+        if (earlier := first.setdefault((_asked(task), str(task.get("split"))), index)) != index:
+            conflict = ", with another answer" * (answers_of(task) != answers_of(rows[earlier]))
+            cases.append((index, _shown(task), f"repeats task {earlier}{conflict}"))
+    if cases:
+        yield Finding.of("duplicate_rows", cases, len(rows))
+
+
+def _rows(env: ChatEnv) -> list[Task]:
+    return [env.task_at(index) for index in range(min(env.num_tasks or _GENERATED, MAX_ROWS))]
+
+
+def _shown(task: Task) -> str:
+    return str(task.get("question") or task.get("prompt") or dict(task))
+
+
+def _asked(task: Task) -> str:
+    """The same words about another database or passage are another question."""
+    about = [
+        task.get(name) for name in ("prompt", "context", "db_id", "database", "schema", "choices", "options")
+    ]
+    return " ".join(f"{_shown(task)} {about}".casefold().split())

@@ -1,0 +1,35 @@
+"""The pytest plugin: `pytest --toolgym-env ID`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+from toolgym.checks.running import tests_of
+from toolgym.checks.subject import Subject
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("toolgym").addoption(
+        "--toolgym-env",
+        action="append",
+        default=[],
+        metavar="ID",
+        help="Also check and audit this task: an id, or module:id. It may be repeated.",
+    )
+
+
+class _TaskTests(pytest.Collector):
+    def collect(self) -> Iterator[pytest.Item]:
+        for name, test in tests_of(Subject(self.name)).items():
+            yield pytest.Function.from_parent(self, name=name, callobj=test)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Any:
+    report = yield
+    if isinstance(collector, pytest.Session) and (ids := collector.config.getoption("toolgym_env")):
+        sys.path.append(str(collector.config.invocation_params.dir))  # as for every command
+        report.result += [_TaskTests.from_parent(collector, name=id, nodeid=id) for id in dict.fromkeys(ids)]
+    return report

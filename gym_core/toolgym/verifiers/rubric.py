@@ -1,0 +1,60 @@
+"""Several verifiers as one."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from toolgym.chat.messages import Message
+from toolgym.data.task import Task
+from toolgym.errors import InputError, suggestion
+from toolgym.verdict import Verdict, Verifier, run_verifier
+
+
+class Rubric:
+    """The weighted mean of named verifiers. Each one's score is reported by its name.
+
+    Args:
+        weights: 1 for a part that is not listed. A weight of 0 only measures, and a negative one is a penalty.
+        gates: They come first, in order. If one gives less than 1, the reward is 0 and nothing else is asked.
+    """
+
+    def __init__(
+        self,
+        parts: Mapping[str, Verifier],
+        *,
+        weights: Mapping[str, float] | None = None,
+        gates: Mapping[str, Verifier] | None = None,
+    ) -> None:
+        for group in (parts, gates or {}):
+            if not isinstance(group, Mapping) or not all(map(callable, group.values())):
+                raise InputError(f"a rubric's parts and gates map names to verifiers, unlike {group!r:.80}")
+        self._parts, self._gates = dict(parts), dict(gates or {})
+        self._weights = dict.fromkeys(parts, 1.0) | dict(weights or {})
+        for name in self._gates.keys() & parts:
+            raise InputError(f"{name} is both a part and a gate")
+        for name, weight in self._weights.items():
+            if name not in parts:
+                raise InputError(f"there is no part {name} to weigh; {suggestion(name, parts)}")
+            if not isinstance(weight, int | float) or not math.isfinite(weight):
+                raise InputError(f"the weight of {name} must be a finite number, not {weight!r}")
+        if max(self._weights.values(), default=0) <= 0:
+            raise InputError("a rubric needs a part with a weight above 0")
+
+    def __call__(self, response: str, task: Task, messages: Sequence[Message] = ()) -> Verdict:
+        scores: dict[str, float] = {}
+        reasons = []
+        for name, verifier in (self._gates | self._parts).items():
+            verdict = run_verifier(verifier, response, task, messages)
+            scores |= {name: verdict.score} | {
+                f"{name}.{inner}": each for inner, each in verdict.parts.items()
+            }
+            reasons.append(f"{name}: {verdict.reason or format(verdict.score, 'g')}")
+            if name in self._gates and verdict.score < 1:
+                return Verdict(0.0, reasons[-1], parts=scores)
+        earned = math.fsum(weight * scores[name] for name, weight in self._weights.items())
+        full = math.fsum(weight for weight in self._weights.values() if weight > 0)
+        return Verdict(earned / full, "; ".join(reasons), parts=scores)
+
+    def solution(self, task: Task) -> str:
+        """That of the first part or gate that has one."""
+        owners = (each for each in (self._parts | self._gates).values() if hasattr(each, "solution"))
+        return str(owner.solution(task)) if (owner := next(owners, None)) else task.text("answer")

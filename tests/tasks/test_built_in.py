@@ -1,0 +1,29 @@
+"""Every built-in task passes conformance and the audit."""
+
+import pytest
+
+from toolgym.checks.running import tests_of as checks_of
+from toolgym.checks.subject import Subject
+from toolgym.registry import task_specs
+
+FILES = {
+    "GSM8K": "gsm8k/test.jsonl",
+    "MATH500": "math500/test.jsonl",
+    "AIME": "aime24/test.jsonl",
+    "HumanEval": "humaneval/HumanEval.jsonl.gz",
+    "MBPP": "mbpp/sanitized-mbpp.json",
+    "APPS": "apps/train",
+    "Spider": "spider/dev.json",
+    "HotpotQA": "hotpotqa/hotpotqa_train.json",
+}
+SANDBOXES = {"Code": "local", "HumanEval": "local", "MBPP": "local", "APPS": "local", "Terminal": "docker"}
+NAMES = [spec.name for spec in task_specs().values() if spec.namespace == "toolgym"]
+
+
+@pytest.mark.parametrize("check", checks_of(Subject("")))
+@pytest.mark.parametrize("name", NAMES)
+def test_a_built_in_task(name, check, request):
+    if name in SANDBOXES:
+        request.getfixturevalue(SANDBOXES[name])
+    kwargs = {"data": request.getfixturevalue("public_data") / FILES[name]} if name in FILES else {}
+    checks_of(Subject(f"toolgym/{name}-v0", kwargs))[check]()
