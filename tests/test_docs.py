@@ -1,5 +1,7 @@
 """The manual's Python examples run, and its reference pages are whole."""
 
+import json
+import os
 import re
 import subprocess
 import sys
@@ -7,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from toolgym.auditing.report import FIXES
+from toolgym.checks.contract import CHECKS
 from toolgym_trainer import Recipe
 from toolgym_trainer.recipe import setting_names
 
@@ -26,6 +30,41 @@ def test_a_pages_examples_run(page, tiny_model, tmp_path, request):
     (tmp_path / "example.py").write_text(script, encoding="utf-8")
     result = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_from_an_empty_folder_to_a_training_step(tiny_model, tmp_path):
+    page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+    script = "\n".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    # The pack goes into a folder of its own, and not into the environment that runs the tests.
+    script = script.replace("pip install", "python -m pip install").replace(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model("talker")
+    )
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(f"import site; site.addsitedir({str(site)!r})")
+    (folder := tmp_path / "empty").mkdir()
+    environment = os.environ | {
+        "PIP_TARGET": str(site),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+    result = subprocess.run(
+        ["sh", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    for expected in (
+        "14 passed",
+        "guess_list: 24 of 24",
+        "The audit found something.",
+        "letters/Count-v0: no findings",
+    ):
+        assert expected in result.stdout
+    assert "format" in json.loads((folder / "runs/letters/metrics.jsonl").read_text())["parts"]
+
+
+def test_every_check_and_finding_is_explained():
+    page = (ROOT / "docs/checking.md").read_text(encoding="utf-8")
+    assert [name for name in (*CHECKS, *FIXES) if f"`{name}`" not in page] == []
 
 
 def test_the_example_task_can_be_won():

@@ -113,3 +113,25 @@ def test_train_resume_and_eval(tiny_model, tmp_path):
     assert scores["interval"][0] <= scores["mean"] <= scores["interval"][1]
     assert scores["mean"] == pytest.approx(sum(episode.reward for episode in episodes) / 12)
     assert "exists already" in toolgym(*command, status=2).stderr
+
+
+def test_check_and_audit_report_for_programs_and_exit_with_1_on_a_finding():
+    task = "support:test/Reverse-v0"
+    assert {each["status"] for each in json.loads(toolgym("check", task, "--json").stdout)} == {"passed"}
+    failed = toolgym(
+        "check", task, 'data=[{question: q, answer: " a"}]', "--only", "solution", status=1
+    ).stdout
+    assert "earns 0" in failed
+    assert json.loads(toolgym("audit", task, "--json").stdout)["findings"] == []
+    report = json.loads(
+        toolgym(
+            "audit", task, "data=[{question: q, answer: a}, {question: Q, answer: b}]", "--json", status=1
+        ).stdout
+    )
+    assert [(each["kind"], each["rate"]) for each in report["findings"]] == [("duplicate_rows", 0.5)]
+    assert "no argument levle" in toolgym("check", task, "levle=1", status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["json", "9lives", "a b", "agent"])
+def test_new_refuses_a_name_that_is_unusable_or_taken(name):
+    toolgym("new", name, status=2)
