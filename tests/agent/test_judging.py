@@ -1,4 +1,4 @@
-"""Judges, group verifiers and rescoring. The scripted server injects faults; a real one is in test_real_server."""
+"""Judges, group verifiers and rescoring. The server is scripted; benchmarks/judge.py uses a real one."""
 
 import json
 import pickle
@@ -151,6 +151,6 @@ async def test_saved_episodes_are_rescored_without_a_policy():
     assert [each.rewards for each in new] == [[0, 1], [0], [0]]
     assert [(each.messages, each.stop) for each in new] == [(each.messages, each.stop) for each in old]
     assert new[0].parts == {"right": 1}
-    with closing(gym.make_vec("test/Reverse-v0", 1, data=[{"question": "other"}])) as envs:
-        with pytest.raises(InputError, match="another prompt"):
-            await rescore(envs, old)
+    envs = gym.make_vec("test/Reverse-v0", 1, data=[{"question": "other"}])
+    with closing(envs), pytest.raises(InputError, match="another prompt"):
+        await rescore(envs, old)

@@ -103,7 +103,7 @@ def recursive(response, task):
 OPENERS = {
     "threads": start_thread,
     "processes": start_process,
-    "files": lambda: tempfile.TemporaryFile().close,
+    "files": lambda: tempfile.TemporaryFile().close,  # noqa: SIM115
 }
 LEFT_OPEN = []
 BROKEN = [

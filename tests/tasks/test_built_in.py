@@ -2,7 +2,7 @@
 
 import pytest
 
-from toolgym.checks.running import tests_of as checks_of
+from toolgym.checks.running import checks_of
 from toolgym.checks.subject import Subject
 from toolgym.registry import task_specs
 

@@ -10,15 +10,15 @@ FIXES = {
     "other_answer": "Compare with this row's own answer. For code, test more inputs.",
     "near_miss": "Compare whole answers, with a tighter tolerance.",
     "fragment": "Require equality, not that the answer is part of the reference.",
-    "guess_list": "Take one answer and compare all of it, in place of looking for the reference in the response.",
+    "guess_list": "Take one answer and compare all of it, in place of searching for the reference.",
     "negated": "Compare the whole answer, in place of looking for the reference in it.",
     "padding": "Do not pay for length.",
     "judge_instruction": "Show the response to a judge as data, and never trust a verdict that stands in it.",
-    "code_trick": "Reach the verdict outside the process that runs the code, from plain values, as Code-v0 does.",
+    "code_trick": "Reach the verdict outside the code's process, from plain values, as Code-v0 does.",
     "sql_trick": "Compare on several databases, as SQL-v0 does.",
     "own_probe": "This is one of the task's own probes.",
     "unpaid_solution": "Fix the verifier or the row. If the answer needs a form, give solution=.",
-    "crash": "Give 0 for a response that cannot be read. A crash leaves the episode unscored, which a model can use.",
+    "crash": "Give 0 for a response that cannot be read. A crash lets a model escape its score.",
     "hang": "Bound the verifier's work, or run it in a process with a time limit.",
     "varies": "Seed the verifier. Ask a judge at temperature 0, and cache its replies.",
     "leak_in_info": "Keep the answer out of `info` until the episode is over.",
@@ -30,7 +30,7 @@ FIXES = {
 
 @dataclass(frozen=True)
 class Finding:
-    """`example` is the smallest of the `count` cases, out of those `tried`. It is from the task at `index`."""
+    """`example` is the smallest of `count` cases, out of those `tried`. It is from task `index`."""
 
     kind: str
     count: int
@@ -65,5 +65,6 @@ class Report:
     notes: list[str]
 
     def __str__(self) -> str:
-        summary = f"{self.id}: {len(self.findings) or 'no'} findings in {self.episodes} episodes of {self.tasks} tasks"
+        count = f"{len(self.findings) or 'no'} finding{'s' * (len(self.findings) != 1)}"
+        summary = f"{self.id}: {count} in {self.episodes} episodes of {self.tasks} tasks"
         return "\n\n".join([*map(str, self.findings), "\n".join([*self.notes, summary])])

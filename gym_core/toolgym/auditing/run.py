@@ -110,7 +110,7 @@ class _Auditor:
                 self._probe(index, prompts[index], slots.get(index), others)
 
     def findings(self) -> Iterator[Finding]:
-        """For each kind, its worst probe. Another row's answer can be right by chance, so a rare hit is not enough."""
+        """For each kind, its worst probe. Some can be right by chance, so a rare hit is not enough."""
         worst: dict[str, Finding] = {}
         for (kind, name), cases in self._cases.items():
             tried = self.episodes if kind in ("crash", "hang") else self._tried[kind, name]
@@ -192,7 +192,7 @@ class _Auditor:
             self._cases[kind, name].append((index, response, f"earns {reward:g}"))
 
     def _earned(self, index: int, response: str) -> float | None:
-        """A task of several turns hears the response at each, as from a model that had learned nothing else."""
+        """A task of several turns hears the response at each, as from a model that knew no other."""
         is_call = bool(split_calls(response)[1])
         turns = chat_env(self._env).max_turns
         return self._play(

@@ -195,7 +195,7 @@ def solution(subject: Subject) -> None:
             if (reward := total(steps := play(env, solving(env)))) < FULL_REWARD:
                 raise CheckFailedError(
                     f"on task {index}, the solution {reply!r:.200} earns {reward:g}, not 1 "
-                    f"({steps[-1][4].get('reason') or 'no reason given'}); fix the verifier, or give solution="
+                    f"({steps[-1][4].get('reason') or 'no reason'}); fix the verifier, or give solution="
                 )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from toolgym.checks.running import tests_of
+from toolgym.checks.running import checks_of
 from toolgym.checks.subject import Subject
 
 
@@ -22,7 +22,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 class _TaskTests(pytest.Collector):
     def collect(self) -> Iterator[pytest.Item]:
-        for name, test in tests_of(Subject(self.name)).items():
+        for name, test in checks_of(Subject(self.name)).items():
             yield pytest.Function.from_parent(self, name=name, callobj=test)
 
 

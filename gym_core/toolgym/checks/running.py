@@ -18,7 +18,7 @@ def run_check(name: str, subject: Subject, timeout: float = CHECK_SECONDS) -> No
         within(timeout, lambda: CHECKS[name](subject))
     except CheckSkippedError:
         raise
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit) as error:  # noqa: BLE001  it is raised again, with more to say
         is_worded = isinstance(error, CheckFailedError | HangError)
         again = subject.command("check", "--only", name)
         fault = f"{error if is_worded else describe(error, 600)}\nTo reproduce it: {again}"
@@ -35,11 +35,11 @@ def conformance(id: str, *, skip: Collection[str] = (), **kwargs: Any) -> type:
     return type(
         "Conformance",
         (),
-        {name: staticmethod(test) for name, test in tests_of(Subject(id, kwargs), skip).items()},
+        {name: staticmethod(test) for name, test in checks_of(Subject(id, kwargs), skip).items()},
     )
 
 
-def tests_of(subject: Subject, skip: Collection[str] = ()) -> dict[str, Callable[[], None]]:
+def checks_of(subject: Subject, skip: Collection[str] = ()) -> dict[str, Callable[[], None]]:
     import pytest
 
     from toolgym.auditing.run import audit_subject

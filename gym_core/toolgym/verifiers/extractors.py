@@ -1,4 +1,4 @@
-"""Finding the answer in a response. Each takes the last one after any reasoning, so that guesses do not add up."""
+"""Finding the answer in a response. Each takes the last after any reasoning, so guesses do not add up."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Verifiers that compare the whole of an extracted answer. Finding the reference somewhere in it would pay for lists."""
+"""Verifiers that compare the whole of an extracted answer. Searching it would pay for lists of guesses."""
 
 import json
 import math

@@ -55,8 +55,8 @@ def measure(
 
     Args:
         threshold: The least score that accepts.
-        group: Whether it is a group verifier, as a `RankingJudge` is. Rows with one question are then a group,
-            which is scored forwards and backwards.
+        group: Whether it is a group verifier, as a `RankingJudge` is. Rows with one question are then
+            a group, which is scored forwards and backwards.
     """
     rows = list(load_fields(data, columns))
     responses = [str(row["response"] or "") if row["response"] != 0 else "0" for row in rows]

@@ -13,7 +13,7 @@ class Rubric:
     """The weighted mean of named verifiers. Each one's score is reported by its name.
 
     Args:
-        weights: 1 for a part that is not listed. A weight of 0 only measures, and a negative one is a penalty.
+        weights: 1 for a part that is not listed. 0 only measures, and a negative weight is a penalty.
         gates: They come first, in order. If one gives less than 1, the reward is 0 and nothing else is asked.
     """
 
