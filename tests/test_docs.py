@@ -37,14 +37,13 @@ def test_the_tutorial_goes_from_an_empty_folder_to_a_training_step(tiny_model, t
     page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
     script = "\n".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
     # The pack goes into a folder of its own, and not into the environment that runs the tests.
-    script = script.replace("pip install", "python -m pip install").replace(
+    script = script.replace("pip install", "python -m pip install --target ../site").replace(
         "HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model("talker")
     )
     (site := tmp_path / "site").mkdir()
     (site / "sitecustomize.py").write_text(f"import site; site.addsitedir({str(site)!r})")
     (folder := tmp_path / "empty").mkdir()
     environment = os.environ | {
-        "PIP_TARGET": str(site),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }

@@ -64,7 +64,9 @@ def seeding(subject: Subject) -> None:
                 [opening, *play(env, actions)] for env, opening in zip((first, second), openings, strict=True)
             ]
             _require_same(
-                *episodes, f"two envs differ after reset(seed={seed}); draw only from self.np_random"
+                episodes[0],
+                episodes[1],
+                f"two envs differ after reset(seed={seed}); draw only from self.np_random",
             )
 
 

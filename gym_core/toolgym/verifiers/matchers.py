@@ -19,6 +19,7 @@ MAX_ANSWER_CHARACTERS = 1_000_000
 _NUMBER = re.compile(r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?", re.ASCII)
 _LONGEST_NUMBER = 1000
 _WHOLE_RESPONSE = Extractor()
+_MAKERS: tuple[object, ...] = (after, boxed, fenced, tagged)
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Matcher:
     def __post_init__(self) -> None:
         if not callable(self.extract):
             raise InputError(f"extract must be a function of the response, not {self.extract!r}")
-        if self.extract in (after, boxed, fenced, tagged):
+        if self.extract in _MAKERS:
             raise InputError("an extractor is made by a function, so call it: boxed(), not boxed")
 
     def __call__(self, response: str, task: Task) -> Verdict:

@@ -56,7 +56,8 @@ def read_hints(sql: str, tree: exp.Expr | None, columns: Collection[str]) -> Hin
         )
         return Hints(frozenset((ANY_COLUMN, value) for value in values if value is not None))
     literals: set[tuple[str, Literal]] = set()
-    links, counts, conditions = set(), set(), set()
+    conditions: set[tuple[str, str]] = set()
+    links, counts = set(), set()
     contexts: dict[int, tuple[list[str], bool]] = {}
     for node in tree.walk():
         if isinstance(node, exp.EQ | exp.In) and len(names := _names(node, columns)) > 1:
