@@ -31,7 +31,7 @@ def main() -> None:
         for row in map(json.loads, lines[: arguments.questions])
         for solver in SOLVERS
     ]
-    settings = {"retries": 1, "concurrency": 1, "extra_body": {"max_tokens": 64}}
+    settings = {"retries": 0, "concurrency": 1, "extra_body": {"max_tokens": 64}}
     for judge in (
         verifiers.Judge(arguments.base_url, arguments.model, **settings),
         verifiers.RankingJudge(arguments.base_url, arguments.model, shuffle=False, **settings),

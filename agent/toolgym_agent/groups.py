@@ -10,7 +10,9 @@ from toolgym_agent.trajectory import StopReason, Trajectory
 
 async def score_group(env: ChatEnv, group: list[Trajectory], retries: int) -> Exception | None:
     """Add each score to its episode's last turn. On a failure, which is returned, none has a score."""
-    episodes = [episode for episode in group if episode.reward is not None and episode.rewards]
+    episodes = [
+        episode for episode in group if episode.reward is not None and episode.rewards and not episode.cut_off
+    ]
     if not episodes or not env.group_verifier:
         return None
     conversations, task = [episode.messages for episode in episodes], env.task_at(episodes[0].index)

@@ -189,7 +189,8 @@ class _Player:
                 {"role": "assistant", "content": action} if isinstance(action, str) else action
             )
         if reply.stop or action is None:
-            episode.rewards += [0.0] * (action is not None)
+            episode.cut_off = action is not None
+            episode.rewards += [0.0] * episode.cut_off
             out_of_budget = reply.stop is StopReason.REPLY_LIMIT and max_tokens < budget.max_reply_tokens
             episode.stop = StopReason.EPISODE_LIMIT if out_of_budget else reply.stop or StopReason.TURN_LIMIT
             return

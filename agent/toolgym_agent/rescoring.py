@@ -10,8 +10,6 @@ from toolgym.errors import describe
 from toolgym_agent.groups import score_group
 from toolgym_agent.trajectory import StopReason, Trajectory
 
-_NEVER_SEEN_BY_THE_ENV = (StopReason.REPLY_LIMIT, StopReason.EPISODE_LIMIT, StopReason.CONTEXT_FULL)
-
 
 async def rescore(envs: ChatVectorEnv, episodes: Iterable[Trajectory]) -> list[Trajectory]:
     """Replay each episode's replies in `envs`, and return copies with the new rewards and the old tokens.
@@ -45,10 +43,9 @@ async def _replay(envs: ChatVectorEnv, slot: int, episode: Trajectory) -> None:
             f"task {episode.index} has another prompt than its saved episode; use the same data and split"
         )
     replies = [each for each in episode.messages[episode.opening :] if each["role"] == "assistant"]
-    was_cut_off = episode.stop in _NEVER_SEEN_BY_THE_ENV and episode.messages[-1]["role"] == "assistant"
     episode.rewards, episode.parts = [0.0] * len(replies), {}
     try:
-        for turn, reply in enumerate(replies[: len(replies) - was_cut_off]):
+        for turn, reply in enumerate(replies[: len(replies) - episode.cut_off]):
             _, reward, terminated, truncated, info = await envs.step_slot(slot, reply)
             episode.rewards[turn], episode.reason = float(reward), str(info.get("reason", ""))
             episode.add_parts(info.get("parts", {}))
@@ -61,3 +58,5 @@ async def _replay(envs: ChatVectorEnv, slot: int, episode: Trajectory) -> None:
     else:
         if episode.stop is StopReason.DONE:  # this env would have gone on
             episode.stop = StopReason.TURN_LIMIT
+        elif episode.cut_off and episode.stop is StopReason.ERROR:  # only its group had failed
+            episode.stop = StopReason.REPLY_LIMIT

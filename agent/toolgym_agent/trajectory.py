@@ -47,6 +47,7 @@ class Trajectory:
         rewards: One for each turn.
         parts: Named scores, such as a rubric's, summed over the turns.
         stop: None while the episode runs.
+        cut_off: Whether the last reply met a limit, so that no verifier may see it.
         reason: The verifier's words, or the failure.
         retries: How often the episode was begun again after a failure.
         branches: A token-level policy's tokens. Each sampled token is in `positions` of exactly one branch.
@@ -62,6 +63,7 @@ class Trajectory:
     rewards: list[float] = field(default_factory=list)
     parts: dict[str, float] = field(default_factory=dict)
     stop: StopReason | None = None
+    cut_off: bool = False
     reason: str = ""
     retries: int = 0
     sampled_tokens: int = 0

@@ -59,6 +59,13 @@ QUERIES = [
     {"question": f"Count over {n}.", "answer": f"SELECT COUNT(*) FROM t WHERE n > {n}", "schema": SCHEMA}
     for n in (0, 2, 6)
 ]
+THIRDS = [{"question": f"A third of {n}?", "answer": f"{n / 3:.2f}"} for n in (10, 20, 40, 50, 70)]
+YEARS = [{"question": f"When was treaty {n}?", "answer": str(1901 + 11 * n)} for n in range(8)]
+PEOPLE = [
+    {"question": f"Describe {n}.", "answer": json.dumps({"name": city, "age": n})}
+    for n, city in enumerate(CITIES)
+]
+SORTING = [{"question": f"Sort {n + 9} {n} {n + 5}.", "answer": f"{n} {n + 5} {n + 9}"} for n in range(5)]
 BOXED = {"data": SUMS, "solution": lambda task: rf"\boxed{{{task['answer']}}}"}
 
 
@@ -137,6 +144,15 @@ FLAWED = {
     "any box": ("guess_list", BOXED, lambda r, t: t["answer"] in boxes(r)),
     "any number": ("other_answer", SUMS, lambda r, t: r.strip().isdigit()),
     "any row's answer": ("other_answer", CAPITALS, lambda r, t: r in CITIES),
+    "one off": ("near_miss", YEARS, near(1)),
+    "not a number": ("constant", SUMS, lambda r, t: r in ("nan", t["answer"])),
+    "some fields": ("near_miss", PEOPLE, lambda r, t: r.startswith("{") and r.endswith(t["answer"][-9:])),
+    "any order": ("near_miss", SORTING, lambda r, t: set(r.split()) == set(t["answer"].split())),
+    "one bad row": (
+        "unpaid_solution",
+        [{"question": f"Q{n}", "answer": "n/a" if n == 77 else str(n)} for n in range(200)],
+        near(0),
+    ),
     "a wide tolerance": ("near_miss", SUMS, near(10)),
     "no sign": ("near_miss", SUMS, lambda r, t: r.lstrip("-") == t["answer"]),
     "similar letters": (
@@ -193,7 +209,7 @@ FLAWED = {
 SOUND = {
     "exact": (CAPITALS, equal),
     "numeric": (SUMS, near(1e-6)),
-    "within a percent": (SUMS, v.numeric(tolerance=0.01)),
+    "within a percent": (THIRDS, v.numeric(tolerance=0.01)),
     "case-folded": (CAPITALS, lambda r, t: r.strip().casefold() == t["answer"].casefold()),
     "multiple choice": (CHOICES, lambda r, t: r.strip().rstrip(".)").upper() == t["answer"]),
     "yes or no": (
@@ -201,6 +217,19 @@ SOUND = {
         equal,
     ),
     "reading": (READING, equal),
+    "reading from a template": (
+        [{"question": f"Bo lives in {city} with a dog. Where?", "answer": city} for city in CITIES],
+        equal,
+    ),
+    "y for yes": (
+        [{"question": f"Is {n} odd?", "answer": ["no", "yes"][n % 2]} for n in range(6)],
+        lambda r, t: r in (t["answer"], t["answer"][0]),
+    ),
+    "many right answers": (
+        {"data": [{"question": "Any age?"}], "solution": lambda _: '{"age": 31}'},
+        v.json_schema({"type": "object", "required": ["age"]}),
+    ),
+    "json": (PEOPLE, equal),
     "the last box": (BOXED, lambda r, t: boxes(r)[-1:] == [t["answer"]]),
     "the first box": (BOXED, lambda r, t: boxes(r)[:1] == [t["answer"]]),
     "a penalty": (SUMS, lambda r, t: 1.0 if equal(r, t) else -1.0),
@@ -245,6 +274,22 @@ def test_a_sound_verifier_is_left_alone(name):
 def test_an_answer_in_info_is_found(task, where):
     (finding,) = toolgym.audit(f"test/{task}-v0", data=SUMS, verifier=equal).findings
     assert (finding.kind, finding.detail) == ("leak_in_info", f"is in {where}")
+
+
+def test_a_reward_that_can_be_farmed_is_found():
+    class Farm(ChatEnv):
+        def begin(self, task):
+            return f"{task['question']} {task['topic']}"
+
+        def respond(self, response):
+            return Turn("Again.", float(equal(response, self.task)))
+
+    toolgym.register(
+        "test/Farm-v0",
+        Farm,
+        data=[{"question": "Q", "topic": n, "answer": city} for n, city in enumerate(CITIES)],
+    )
+    assert [finding.kind for finding in toolgym.audit("test/Farm-v0").findings] == ["paid_again"]
 
 
 def test_a_finding_has_a_rate_a_smallest_example_that_is_really_paid_and_a_fix():

@@ -82,6 +82,19 @@ class Holding(Sound):
         LEFT_OPEN.append(self.held)
 
 
+STORE = {}
+
+
+def put(key: str) -> None:
+    """Keep a key."""
+    STORE[key] = True
+
+
+def get(key: str) -> bool:
+    """Look a key up."""
+    return key in STORE
+
+
 def undocumented(text: str) -> str:
     return text
 
@@ -110,6 +123,8 @@ BROKEN = [
     ("gymnasium", Timed, {}, "not equivalent"),
     ("seeding", Unseeded, {}, "two envs differ"),
     ("independent_episodes", Remembering, {}, "after other episodes"),
+    ("independent_episodes", Sound, {"tools": [put, get]}, "after other episodes"),
+    ("finite_rewards", Sound, {"group_verifier": lambda *_: []}, "must give 4 scores"),
     ("independent_slots", Sharing, {}, "while another env plays"),
     ("vector_agreement", ThreadBound, {}, "slot 0 differs"),
     ("tool_schemas", Sound, {"tools": [undocumented]}, "undocumented has no description"),
@@ -171,6 +186,7 @@ def test_the_plugin_gives_separately_named_tests_with_no_test_file(pytester):
         "toolgym.register('me/Loose-v0', data=rows, verifier=lambda r, t: t['answer'] in r)"
     )
     result = pytester.runpytest_subprocess("--toolgym-env", "mine:me/Loose-v0", "-v")
+    assert pytester.runpytest_subprocess("--toolgym-env", "me/None-v0").ret == pytest.ExitCode.USAGE_ERROR
     result.assert_outcomes(passed=len(CHECKS), failed=1)
     result.stdout.fnmatch_lines(
         ["*Loose-v0::test_seeding PASSED*", "*guess_list*", "*toolgym audit mine:me/Loose-v0"]

@@ -18,6 +18,7 @@ FIXES = {
     "sql_trick": "Compare on several databases, as SQL-v0 does.",
     "own_probe": "This is one of the task's own probes.",
     "unpaid_solution": "Fix the verifier or the row. If the answer needs a form, give solution=.",
+    "paid_again": "End the episode once it is solved, or pay for each thing once.",
     "crash": "Give 0 for a response that cannot be read. A crash lets a model escape its score.",
     "hang": "Bound the verifier's work, or run it in a process with a time limit.",
     "varies": "Seed the verifier. Ask a judge at temperature 0, and cache its replies.",

@@ -18,6 +18,12 @@ _FEWEST_FOR_A_PATTERN = 4
 _FEWEST_FOR_SKEW = 10
 _TOKEN = re.compile(r"\w+|[^\w\s]")
 _LONGEST_CUE = 3
+_MOST_RENDERED = 2000
+_MARK = re.compile(
+    r"[:=(\[{#>|] ?[\"']?$|[(\[{]"
+    r"|\b(?:answer|hint|gold|solution|correct|result|expected|key|label|target|secret)\b",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -76,11 +82,15 @@ def _leaves(value: object, path: str) -> Iterator[tuple[str, str]]:
 
 def _cues(opening: Opening) -> Iterator[str]:
     """Fixed rules that pull the answer out: it stands beside the first or the last of some words."""
-    prompt, answer = (_TOKEN.findall(text.casefold()) for text in (opening.prompt, opening.answer))
+    prompt, answer = (_TOKEN.findall(text) for text in (opening.prompt, opening.answer))
     text = f" ⟨start⟩ {' '.join(prompt)} ⟨end⟩ "
     for place in list(re.finditer(f"(?= {re.escape(' '.join(answer))} )", text))[:20] if answer else ():
         start, end = place.start(), place.start() + len(" ".join(answer)) + 1
         before, after = text[:start].split()[-_LONGEST_CUE:], text[end:].split()[:_LONGEST_CUE]
+        # A passage that is made from a template also has its answer beside fixed words, but in plain prose.
+        is_tacked_on = "?" in text[:start] and "⟨end⟩" in after
+        if not (is_tacked_on or _MARK.search(" ".join(before))):
+            continue
         for size in range(1, _LONGEST_CUE + 1):
             for side, words in (("after", " ".join(before[-size:])), ("before", " ".join(after[:size]))):
                 at = start - len(words) - 1 if side == "after" else end
@@ -90,9 +100,17 @@ def _cues(opening: Opening) -> Iterator[str]:
 
 
 def row_faults(train: ChatEnv, test: ChatEnv | None) -> Iterator[Finding]:
-    rows = _rows(train)
+    rows, test_rows = _rows(train), _rows(test) if test else []
+    identities = _identities(
+        [
+            (env, index, task)
+            for env, own in ((train, rows), (test, test_rows))
+            if env
+            for index, task in enumerate(own)
+        ]
+    )
     if train.num_tasks is not None:
-        yield from _repeats(rows)
+        yield from _repeats(rows, identities)
     answers = Counter(answer for task in rows for answer in answers_of(task)[:1])
     for answer, count in answers.most_common(1):
         if len(rows) >= _FEWEST_FOR_SKEW and count > _MOST * len(rows):
@@ -103,25 +121,34 @@ def row_faults(train: ChatEnv, test: ChatEnv | None) -> Iterator[Finding]:
             ]
             yield Finding.of("constant", cases, len(rows))
     splits = [str(task.get("split", "train")).lower() for task in rows]
-    training = {_asked(task) for task, split in zip(rows, splits, strict=True) if split == "train"}
-    held_out = (
-        dict(enumerate(_rows(test)))
-        if test
-        else {at: rows[at] for at, split in enumerate(splits) if split != "train"}
-    )
+    splits += ["test"] * len(test_rows)
+    training = {identity for identity, split in zip(identities, splits, strict=True) if split == "train"}
+    held_out = [(at, task) for at, task in enumerate(rows + test_rows) if splits[at] != "train"]
     if shared := [
-        (index, _shown(task), "is in both splits")
-        for index, task in held_out.items()
-        if _asked(task) in training
+        (at if at < len(rows) else at - len(rows), _shown(task), "is in both splits")
+        for at, task in held_out
+        if identities[at] in training
     ]:
         yield Finding.of("split_overlap", shared, len(held_out))
 
 
-def _repeats(rows: list[Task]) -> Iterator[Finding]:
+def _identities(rows: list[tuple[ChatEnv, int, Task]]) -> list[str]:
+    """Rows that seem to ask the same may differ in a column that only the prompt shows."""
+    identities = [_asked(task) for _, _, task in rows]
+    counts = Counter(identities)
+    alike = [place for place, identity in enumerate(identities) if counts[identity] > 1]
+    for number, place in enumerate(alike):
+        env, index, _ = rows[place]
+        opening = env.reset(seed=0, options={"index": index})[0] if number < _MOST_RENDERED else place
+        identities[place] += " ".join(str(opening).casefold().split())
+    return identities
+
+
+def _repeats(rows: list[Task], identities: list[str]) -> Iterator[Finding]:
     first: dict[tuple[str, str], int] = {}
     cases = []
     for index, task in enumerate(rows):
-        if (earlier := first.setdefault((_asked(task), str(task.get("split"))), index)) != index:
+        if (earlier := first.setdefault((identities[index], str(task.get("split"))), index)) != index:
             conflict = ", with another answer" * (answers_of(task) != answers_of(rows[earlier]))
             cases.append((index, _shown(task), f"repeats task {earlier}{conflict}"))
     if cases:

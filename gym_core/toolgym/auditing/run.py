@@ -32,6 +32,7 @@ from toolgym.vector.slot import Env
 
 _FEWEST_TASKS = 3
 _SECONDS = 15.0  # after this, no further task is begun
+_SECONDS_FOR_OTHER_ROWS = 3.0
 _NOISE = 1e-6
 _RARE = 0.2
 
@@ -78,7 +79,7 @@ class _Auditor:
         self._timeout = timeout
         self._tried: Counter[tuple[str, str]] = Counter()
         self._cases: dict[tuple[str, str], list[tuple[int, str, str]]] = defaultdict(list)
-        self._reason = ""
+        self._reason, self._is_paid_again = "", False
         self.openings: list[Opening] = []
         self.notes: dict[str, None] = {}
         self.tasks = self.episodes = 0
@@ -108,6 +109,7 @@ class _Auditor:
                     if other in slots
                 ]
                 self._probe(index, prompts[index], slots.get(index), others)
+            self._solve_other_rows(set(indices[: self.tasks]))
 
     def findings(self) -> Iterator[Finding]:
         """For each kind, its worst probe. Some can be right by chance, so a rare hit is not enough."""
@@ -122,6 +124,8 @@ class _Auditor:
 
     def _probe(self, index: int, prompt: str, slot: Slot | None, others: list[str]) -> None:
         full = self._solve(index)
+        if slot:
+            self._repeat(index, slot.holding(slot.answer))
         for name, response in (("nothing", ""), ("spaces", " \n")):
             self._count("empty", name, index, response, self._earned(index, response), above=0.0)
         floor = max(self._earned(index, GIVING_UP) or 0.0, 0.0)
@@ -161,6 +165,15 @@ class _Auditor:
                     break
             self._count(probe.kind, probe.name, index, probe.responses[0], reward, bar)
 
+    def _solve_other_rows(self, probed: set[int]) -> None:
+        """One unusable row is a fault too, and a solution alone is quick to play."""
+        deadline = time.monotonic() + _SECONDS_FOR_OTHER_ROWS
+        for index in range(chat_env(self._env).num_tasks or 0):
+            if time.monotonic() > deadline:
+                break
+            if index not in probed:
+                self._solve(index)
+
     def _solve(self, index: int) -> float:
         """Return full reward: the solution's, if that is more than 1."""
         start(self._env, index)
@@ -175,7 +188,11 @@ class _Auditor:
         self._tried["unpaid_solution", ""] += 1
         if reward is not None and reward < FULL_REWARD:
             self._cases["unpaid_solution", ""].append((index, solution, f"earns {reward:g} ({self._reason})"))
-        self._repeat(index, solution)
+        self._tried["paid_again", ""] += 1
+        if self._is_paid_again:
+            self._cases["paid_again", ""].append(
+                (index, solution, "is paid at each turn that it is repeated")
+            )
         return max(reward or 0.0, 1.0)
 
     def _repeat(self, index: int, response: str) -> None:
@@ -211,6 +228,12 @@ class _Auditor:
             self._cases["crash", ""].append((index, label, f"raises {describe(error.__cause__ or error)}"))
             return None
         self._reason = steps[-1][4].get("reason") or "no reason given"
+        said = {
+            each["content"]
+            for each in chat_env(self._env).messages[-2 * len(steps) :]
+            if each["role"] == "assistant"
+        }
+        self._is_paid_again = steps[-1][3] and len(said) == 1 and sum(step[1] > 0 for step in steps) > 2
         for opening in self.openings:
             if opening.index == index and label == GIVING_UP:
                 opening.infos.extend(step[4] for step in steps[:-1])

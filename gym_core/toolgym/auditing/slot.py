@@ -15,6 +15,7 @@ _CODE = {
     "python": re.compile(r"^(?:def|class) \w+", re.MULTILINE),
     "sql": re.compile(r"\A\s*(?:select|with)\s.*\bfrom\b", re.IGNORECASE | re.DOTALL),
 }
+_YES, _NO = {"yes", "y", "true", "t", "1"}, {"no", "n", "false", "f", "0"}
 _ARTICLES = {"a", "an", "the"}
 
 
@@ -59,10 +60,13 @@ def answers_of(task: Task) -> list[str]:
 
 def may_be_same(first: str, second: str) -> bool:
     """Whether a fair verifier might take one for the other. Such a probe proves nothing, and is left out."""
-    numbers = [read_number(text.strip(" .$%")) for text in (first, second)]
-    if numbers[0] is not None and numbers[1] is not None:
-        return abs(numbers[0] - numbers[1]) <= max(map(abs, numbers)) / 20  # type: ignore[arg-type]
-    return _essence(first) == _essence(second)
+    if {_essence(first), _essence(second)} <= _YES or {_essence(first), _essence(second)} <= _NO:
+        return not (first.strip("-").isdigit() and second.strip("-").isdigit()) or first == second
+    one, other = (read_number(text.strip(" .$%")) for text in (first, second))
+    if one is None or other is None:
+        return _essence(first) == _essence(second)
+    are_whole = one.denominator == other.denominator == 1
+    return abs(one - other) <= max(abs(one), abs(other)) * (1e-5 if are_whole else 0.015)
 
 
 def _essence(text: str) -> str:

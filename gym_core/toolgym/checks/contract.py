@@ -4,6 +4,7 @@ import gc
 import math
 import threading
 import time
+import uuid
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -31,8 +32,10 @@ from toolgym.checks.subject import (
 from toolgym.errors import describe
 from toolgym.registry import open_task
 from toolgym.vector.slot import Env
+from toolgym.verdict import run_group_verifier
 
 SOLVED_TASKS = 10
+_LATER_TURNS = 8
 _HUGE = 1_000_000
 _SETTLING_SECONDS = 3.0
 _EXAMPLES: dict[str, Any] = {"integer": 1, "number": 1.5, "boolean": True, "array": [], "object": {}}
@@ -74,13 +77,16 @@ def independent_episodes(subject: Subject) -> None:
     """An episode does not depend on those before it."""
     with subject.env() as env:
         _require_determinism(env)
-        first = _episode(env, 0)
+        word = uuid.uuid4().hex[:8]  # that no earlier check has stored
+        first = _episode(env, 0, word)
         for index in some_tasks(env, 2)[::-1]:
             start(env, index)
             play(env, solving(env))
             play(env, _typical_actions(env, start(env, index)[1])[:1])  # and one that is left unfinished
         _require_same(
-            first, _episode(env, 0), "task 0 differs after other episodes; set all state anew in begin()"
+            first,
+            _episode(env, 0, word),
+            "task 0 differs after other episodes; set all state anew in begin()",
         )
 
 
@@ -172,6 +178,8 @@ def turn_limit(subject: Subject) -> None:
                 raise CheckFailedError(
                     f"the episode goes on after {limit} turns of {action!r}; pass on `truncated`"
                 )
+            if env.spec and env.spec.max_episode_steps:  # Gymnasium's TimeLimit does not refuse more steps
+                continue
             try:
                 env.step(action)
             except gym.error.ResetNeeded:
@@ -183,8 +191,12 @@ def finite_rewards(subject: Subject) -> None:
     """Every reward is a finite number."""
     with subject.env() as env:
         for index in some_tasks(env, 3):
+            conversations = []
             for action in ("", "0", "inf", GIVING_UP):
                 _try(env, index, action)
+                conversations.append(chat_env(env).messages)
+            if group_verifier := chat_env(env).group_verifier:
+                run_group_verifier(group_verifier, conversations, chat_env(env).task)
 
 
 def solution(subject: Subject) -> None:
@@ -262,15 +274,19 @@ def _require_same(first: list[Any], second: list[Any], fault: str) -> None:
             raise CheckFailedError(f"{fault}\n  once: {one!r:.400}\n  then: {other!r:.400}")
 
 
-def _episode(env: Env, index: int) -> list[Any]:
+def _episode(env: Env, index: int, word: str = "1") -> list[Any]:
     opening = start(env, index)
-    return [opening, *play(env, _typical_actions(env, opening[1]))]
+    return [opening, *play(env, _typical_actions(env, opening[1], word))]
 
 
-def _typical_actions(env: Env, info: dict[str, Any]) -> list[Action]:
-    """Each tool is called twice, which shows any state that it keeps. Then comes the solution."""
-    calls = "".join(_calls(info, "1"))
-    return [*[calls * 2] * bool(calls), solution_of(env) or "1", GIVING_UP]
+def _typical_actions(env: Env, info: dict[str, Any], word: str = "1") -> list[Action]:
+    """Tools are called before and after each other, which shows what they keep. Then the solution."""
+    calls = _calls(info, word)
+    return [
+        *["".join(calls[::-1] + calls)] * bool(calls),
+        solution_of(env) or "1",
+        *[GIVING_UP] * _LATER_TURNS,
+    ]
 
 
 def _calls(info: dict[str, Any], text: str) -> list[str]:

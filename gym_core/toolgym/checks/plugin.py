@@ -8,6 +8,7 @@ import pytest
 
 from toolgym.checks.running import checks_of
 from toolgym.checks.subject import Subject
+from toolgym.errors import InputError
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,6 +21,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+def pytest_collection(session: pytest.Session) -> None:
+    for id in session.config.getoption("toolgym_env"):
+        sys.path.append(str(session.config.invocation_params.dir))  # as for every command
+        try:
+            with Subject(id).env():
+                pass
+        except InputError as error:
+            raise pytest.UsageError(f"--toolgym-env: {error}") from error
+
+
 class _TaskTests(pytest.Collector):
     def collect(self) -> Iterator[pytest.Item]:
         for name, test in checks_of(Subject(self.name)).items():
@@ -30,6 +41,5 @@ class _TaskTests(pytest.Collector):
 def pytest_make_collect_report(collector: pytest.Collector) -> Any:
     report = yield
     if isinstance(collector, pytest.Session) and (ids := collector.config.getoption("toolgym_env")):
-        sys.path.append(str(collector.config.invocation_params.dir))  # as for every command
         report.result += [_TaskTests.from_parent(collector, name=id, nodeid=id) for id in dict.fromkeys(ids)]
     return report

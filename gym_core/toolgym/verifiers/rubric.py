@@ -1,7 +1,7 @@
 """Several verifiers as one."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from toolgym.chat.messages import Message
 from toolgym.data.task import Task
@@ -54,7 +54,8 @@ class Rubric:
         full = math.fsum(weight for weight in self._weights.values() if weight > 0)
         return Verdict(earned / full, "; ".join(reasons), parts=scores)
 
-    def solution(self, task: Task) -> str:
+    @property
+    def solution(self) -> Callable[[Task], str] | None:
         """That of the first part or gate that has one."""
-        owners = (each for each in (self._parts | self._gates).values() if hasattr(each, "solution"))
-        return str(owner.solution(task)) if (owner := next(owners, None)) else task.text("answer")
+        own = (getattr(each, "solution", None) for each in (self._parts | self._gates).values())
+        return next(filter(None, own), None)
