@@ -69,6 +69,7 @@ async def rollout(
     waiting = iter(plan)
     finished: dict[_Job, Trajectory] = {}
     failure_limit = min(len(plan), max(_MIN_FAILURES_IN_A_ROW, 2 * envs.num_envs, 2 * group_size))
+    scores_groups = getattr(envs.envs[0].unwrapped, "group_verifier", None) is not None
     failures_in_a_row = 0
 
     async def drive(slot: int) -> None:
@@ -76,7 +77,7 @@ async def rollout(
         for job in waiting:
             finished[job], failure = await player.play(slot, job)
             ended = [finished[job]]
-            if envs.task_env.group_verifier:
+            if scores_groups:
                 members = [finished.get(_Job(job.index, job.group, member)) for member in range(group_size)]
                 ended = [each for each in members if each] if all(members) else []
                 failure = await score_group(envs.task_env, ended, retries) or failure

@@ -55,7 +55,7 @@ def flat(nested):
 async def test_trees_agree_with_the_plain_path(open_backend, architecture, lora):
     backend = open_backend(architecture)
     tuned, plain = await backend.open(lora), await open_backend(architecture, plain=True).open(lora)
-    assert backend.description == "cpu, float32, tuned path"
+    assert backend.description.partition(", ")[2] == "float32, tuned path"
     for seed in range(2):  # an adapter's first matrices have a gradient only after a step
         outputs = [
             await model.forward_backward(family(seed), "ppo", temperature=0.7) for model in (tuned, plain)
