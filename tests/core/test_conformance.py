@@ -95,6 +95,11 @@ def get(key: str) -> bool:
     return key in STORE
 
 
+def misspelled(text: str) -> str:
+    """Repeat a text."""
+    return txet  # noqa: F821
+
+
 def undocumented(text: str) -> str:
     return text
 

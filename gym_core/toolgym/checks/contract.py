@@ -36,6 +36,7 @@ from toolgym.verdict import run_group_verifier
 
 SOLVED_TASKS = 10
 _LATER_TURNS = 8
+_BUGS = ("Error: NameError", "Error: UnboundLocalError")
 _HUGE = 1_000_000
 _SETTLING_SECONDS = 3.0
 _EXAMPLES: dict[str, Any] = {"integer": 1, "number": 1.5, "boolean": True, "array": [], "object": {}}
@@ -126,7 +127,7 @@ def vector_agreement(subject: Subject) -> None:
 
 
 def tool_schemas(subject: Subject) -> None:
-    """Each tool has a description and a valid JSON schema."""
+    """Each tool has a description and a valid JSON schema, and a call that fits it meets no plain bug."""
     import jsonschema
 
     with subject.env() as env:
@@ -140,6 +141,11 @@ def tool_schemas(subject: Subject) -> None:
                 raise CheckFailedError(
                     f"the tool {function['name']} has a bad schema: {error.message}"
                 ) from None
+        for call in _calls(start(env, 0)[1], "1"):
+            start(env, 0)
+            for message in env.step(call)[0]:
+                if message["content"].startswith(_BUGS):
+                    raise CheckFailedError(f"the call {call} meets a bug in its tool: {message['content']}")
 
 
 def malformed_actions(subject: Subject) -> None:
