@@ -139,6 +139,7 @@ BROKEN = [
         {"verifier": lambda r, _: r.split()[0] == "x"},
         "the action '' raises.*IndexError",
     ),
+    ("tool_schemas", Sound, {"tools": [misspelled]}, "a bug in its tool: Error: NameError"),
     ("huge_actions", Sound, {"verifier": recursive}, "RecursionError"),
     ("non_ascii_actions", Sound, {"verifier": lambda r, _: r.isdigit() and int(r) == 1}, r"xb2.*ValueError"),
     ("turn_limit", Endless, {}, "goes on after 10 turns"),
