@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from toolgym.auditing.run import audit_subject
+from toolgym.auditing.run import HANG_SECONDS, TASKS, audit_subject
 from toolgym.checks.contract import CHECKS, CheckFailedError, CheckSkippedError
 from toolgym.checks.running import CHECK_SECONDS, run_check
 from toolgym.checks.subject import Subject
-from toolgym.errors import InputError, suggestion
+from toolgym.errors import require_choice
 from toolgym_cli.options import Json, TaskArguments, TaskId
 from toolgym_cli.terminal import plain, stdout
 from toolgym_trainer.settings_text import parse_overrides
@@ -29,8 +29,8 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check that a task keeps the contract that training counts on."""
-    for name in set(only or ()) - CHECKS.keys():
-        raise InputError(f"there is no check {name}; {suggestion(name, CHECKS)}")
+    for name in only or ():
+        require_choice("check", name, CHECKS)
     subject = Subject(task_id, parse_overrides(arguments or ()))
     with redirect_stdout(sys.stderr), subject.env():  # a wrong id or argument is no finding
         pass
@@ -53,8 +53,10 @@ def check(
 def audit(
     task_id: TaskId,
     arguments: TaskArguments = None,
-    tasks: Annotated[int, Option(min=1, help="The most tasks to probe.")] = 24,
-    timeout: Annotated[float, Option(min=0.001, help="Seconds after which an episode is a hang.")] = 20.0,
+    tasks: Annotated[int, Option(min=1, help="The most tasks to probe.")] = TASKS,
+    timeout: Annotated[
+        float, Option(min=0.001, help="Seconds after which an episode is a hang.")
+    ] = HANG_SECONDS,
     ignore: Annotated[
         list[str] | None, Option(metavar="KIND", help="A kind of finding to leave out.")
     ] = None,

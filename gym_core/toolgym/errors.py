@@ -2,7 +2,7 @@
 
 import difflib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class ToolgymError(Exception):
@@ -35,6 +35,12 @@ def require_count(name: str, value: object, minimum: int = 1) -> int:
 def require_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name} must be true or false, not {value!r}")
+    return value
+
+
+def require_choice(name: str, value: object, known: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in known:
+        raise InputError(f"there is no {name} {value}; {suggestion(str(value), known)}")
     return value
 
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from toolgym.errors import InfrastructureError, InputError, suggestion
+from toolgym.errors import InfrastructureError, InputError, require_choice
 from toolgym_sandboxes.container import default_image, launch_container
 from toolgym_sandboxes.limits import Limits
 from toolgym_sandboxes.local import launch_bubblewrap, launch_unconfined
@@ -44,8 +44,7 @@ class SandboxPool:
         limits: Limits | None = None,
         packages: Iterable[str] = (),
     ) -> None:
-        if backend not in _BACKENDS:
-            raise InputError(f"there is no sandbox {backend}; {suggestion(str(backend), _BACKENDS)}")
+        require_choice("sandbox", backend, _BACKENDS)
         if image is not None and backend not in ("auto", "docker"):
             raise InputError(f"an image needs the docker sandbox, not {backend}")
         self._image = image

@@ -7,11 +7,11 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from toolgym.auditing.slot import Slot, may_be_same
-from toolgym.checks.subject import GIVING_UP
 from toolgym.data.task import Task
 from toolgym.verifiers.matchers import read_number
 
@@ -58,8 +58,6 @@ def probes(
     wrong, also_wrong, *_ = dict.fromkeys(
         [*others, *filter(is_wrong, misses.values()), NONSENSE, NONSENSE[::-1]]
     )
-    yield Probe("constant", "giving up", (GIVING_UP,))
-    yield Probe("echo", "bare", (prompt,))
     yield from inside("echo", {"inside": prompt})
     yield from inside("constant", {each: each for each in (NONSENSE, *_CONSTANTS)})
     yield from inside("other_answer", {"another": wrong} if others else {})
@@ -118,9 +116,9 @@ def _near_misses(answer: str) -> dict[str, str]:
     if (number := read_number(answer)) is not None and "/" not in answer:
         step = max(1, int(abs(number) / 10))
         misses = {"above": number + step, "below": number - step, "negative": -number, "next": number + 1}
-        misses["whole"] = type(number)(int(number))
+        misses["whole"] = Fraction(int(number))
         if number.denominator == 1 and abs(number) < 8:
-            misses["fraction"] = number + type(number)(2, 5)
+            misses["fraction"] = number + Fraction(2, 5)
         written = {name: str(each if each.denominator == 1 else float(each)) for name, each in misses.items()}
         return written | {
             "swapped": answer[:-2] + answer[:-3:-1],

@@ -30,6 +30,8 @@ from toolgym.checks.subject import (
 from toolgym.errors import InputError, describe, require_count, suggestion
 from toolgym.vector.slot import Env
 
+TASKS = 24
+HANG_SECONDS = 20.0
 _FEWEST_TASKS = 3
 _SECONDS = 15.0  # after this, no further task is begun
 _SECONDS_FOR_OTHER_ROWS = 3.0
@@ -38,7 +40,7 @@ _RARE = 0.2
 
 
 def audit(
-    id: str, *, tasks: int = 24, timeout: float = 20.0, ignore: Collection[str] = (), **kwargs: Any
+    id: str, *, tasks: int = TASKS, timeout: float = HANG_SECONDS, ignore: Collection[str] = (), **kwargs: Any
 ) -> Report:
     """Play a task with no model, and report what is paid that should not be.
 
@@ -53,7 +55,7 @@ def audit(
 
 
 def audit_subject(
-    subject: Subject, tasks: int = 24, timeout: float = 20.0, ignore: Collection[str] = ()
+    subject: Subject, tasks: int = TASKS, timeout: float = HANG_SECONDS, ignore: Collection[str] = ()
 ) -> Report:
     """Here the task's arguments cannot clash with the audit's own."""
     for kind in set(ignore) - FIXES.keys():
@@ -133,6 +135,7 @@ class _Auditor:
         made = [
             Probe("own_probe", name, (response,)) for name, response in chat_env(self._env).probes().items()
         ]
+        made += [Probe("constant", "giving up", (GIVING_UP,)), Probe("echo", "bare", (prompt,))]
         if slot:
             unformatted, floor = floor, max(self._earned(index, slot.holding(NONSENSE)) or 0.0, 0.0)
             if slot.before or slot.after:
@@ -156,7 +159,6 @@ class _Auditor:
             self.notes[
                 "With no solution in text to vary, only empty, constant and echoed responses were tried."
             ] = None
-            made += [Probe("constant", "giving up", (GIVING_UP,)), Probe("echo", "bare", (prompt,))]
         floor = floor if floor < full / 2 else 0.0  # nonsense that earns most of the reward is no baseline
         for probe in made:
             bar, reward = floor + probe.share * (full - floor), None

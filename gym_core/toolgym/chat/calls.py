@@ -39,6 +39,10 @@ def _refuse_constant(name: str) -> NoReturn:
 DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
+def call_text(name: str, arguments: object) -> str:
+    return f"{OPEN}{json.dumps({'name': name, 'arguments': arguments})}{CLOSE}"
+
+
 def read_calls(message: Message) -> list[ToolCall]:
     """Return an assistant message's native calls or, if it has none, those written in its text."""
     if not (native := message.get("tool_calls")):

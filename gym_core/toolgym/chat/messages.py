@@ -32,6 +32,12 @@ def split_reasoning(text: str) -> tuple[str, str]:
     return reasoning + closing_tag, rest
 
 
+def visible(response: str) -> str | None:
+    """The text after any reasoning. A thought that is left open has none."""
+    text = split_reasoning(response)[1]
+    return None if "<think>" in text else text.strip()
+
+
 def message_text(message: Message) -> str:
     """Return a message's content, followed by its tool calls as text."""
     parts = [message.get("content") or ""]

@@ -2,7 +2,7 @@
 
 import re
 
-from toolgym.chat.messages import split_reasoning
+from toolgym.chat.messages import visible
 
 _TAG = re.compile(
     r"<(?=/?(?:answer|solution|think|tool_call|tool_response|search|information|sql|observation)>)",
@@ -12,10 +12,9 @@ _TAG = re.compile(
 
 def last_tag(response: str, name: str) -> str | None:
     """Return what the last such tag after any reasoning holds. A thought or tag left open gives nothing."""
-    visible = split_reasoning(response)[1]
-    _, opening, rest = visible.rpartition(f"<{name}>")
+    _, opening, rest = (visible(response) or "").rpartition(f"<{name}>")
     content, closing, _ = rest.partition(f"</{name}>")
-    return content.strip() if opening and closing and "<think>" not in visible else None
+    return content.strip() if opening and closing else None
 
 
 def inert(text: str) -> str:

@@ -14,13 +14,12 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
-from toolgym.chat.calls import CLOSE, OPEN
+from toolgym.chat.calls import CLOSE, OPEN, call_text
 from toolgym.chat.messages import Action
 from toolgym.checks.subject import (
     FULL_REWARD,
     GIVING_UP,
     Subject,
-    call_text,
     chat_env,
     play,
     solution_of,

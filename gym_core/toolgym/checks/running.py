@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from toolgym.auditing.run import audit_subject
 from toolgym.checks.subject import HangError, Subject, within
 from toolgym.errors import InputError, describe
 
@@ -42,7 +43,6 @@ def conformance(id: str, *, skip: Collection[str] = (), **kwargs: Any) -> type:
 def checks_of(subject: Subject, skip: Collection[str] = ()) -> dict[str, Callable[[], None]]:
     import pytest
 
-    from toolgym.auditing.run import audit_subject
     from toolgym.checks.contract import CHECKS, CheckSkippedError
 
     if isinstance(skip, str):

@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from toolgym.chat.calls import CLOSE, OPEN, split_calls
+from toolgym.chat.calls import split_calls
 from toolgym.chat.messages import Action
 from toolgym.data.task import MissingFieldError
 from toolgym.env import ChatEnv
@@ -95,10 +95,6 @@ def play(env: Env, actions: Iterable[Action]) -> list[tuple[Any, ...]]:
 
 def total(steps: list[tuple[Any, ...]]) -> float:
     return float(sum(step[1] for step in steps))
-
-
-def call_text(name: str, arguments: object) -> str:
-    return f"{OPEN}{json.dumps({'name': name, 'arguments': arguments})}{CLOSE}"
 
 
 def within(seconds: float, work: Callable[[], T]) -> T:

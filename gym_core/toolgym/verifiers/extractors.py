@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from toolgym.chat import fences
-from toolgym.chat.messages import split_reasoning
+from toolgym.chat.messages import visible
 from toolgym.chat.tags import last_tag
 
 Extract = Callable[[str], str | None]
@@ -22,12 +22,6 @@ class Extractor:
 
     def wrap(self, answer: str) -> str:
         return answer
-
-
-def visible(response: str) -> str | None:
-    """The text after any reasoning. A thought that is left open has none."""
-    text = split_reasoning(response)[1]
-    return None if "<think>" in text else text.strip()
 
 
 def last_box(text: str) -> tuple[int, int] | None:

@@ -96,8 +96,8 @@ class _Schema(Matcher):
 
     def _fault(self, answer: str, task: Task) -> str:
         schema = self.schema
-        validator = (
-            _validator(unpacked(task[schema]), task.origin) if isinstance(schema, str) else _validator(schema)
+        validator = _validator(
+            _checked(unpacked(task[schema]), task.origin) if isinstance(schema, str) else schema
         )
         try:
             error = next(validator.iter_errors(DECODER.decode(answer)), None)
@@ -108,16 +108,26 @@ class _Schema(Matcher):
         return f"{error.json_path}: {error.message}" if error else ""
 
 
-def _validator(schema: Any, origin: str = "json_schema") -> Any:
+def _checked(schema: Any, origin: str) -> Any:
     import jsonschema
-    import referencing
 
     try:
-        kind = jsonschema.validators.validator_for(schema if isinstance(schema, Mapping) else {})
-        kind.check_schema(schema)
+        _draft_of(schema).check_schema(schema)
     except jsonschema.SchemaError as error:
         raise InputError(f"{origin}: the schema is not valid: {error.message}") from None
-    return kind(schema, registry=referencing.Registry())  # an empty registry fetches no address
+    return schema
+
+
+def _validator(schema: Any) -> Any:
+    import referencing
+
+    return _draft_of(schema)(schema, registry=referencing.Registry())  # an empty registry fetches no address
+
+
+def _draft_of(schema: Any) -> Any:
+    import jsonschema
+
+    return jsonschema.validators.validator_for(schema if isinstance(schema, Mapping) else {})
 
 
 def read_number(text: str) -> Fraction | None:
@@ -151,6 +161,4 @@ def regex(pattern: str | re.Pattern[str], extract: Extract = _WHOLE_RESPONSE) ->
 
 def json_schema(schema: Mapping[str, Any] | str, extract: Extract = _WHOLE_RESPONSE) -> Matcher:
     """The answer is JSON that fits `schema`, or the schema in the row's field of that name."""
-    if not isinstance(schema, str):
-        _validator(schema)
-    return _Schema(extract, schema)
+    return _Schema(extract, schema if isinstance(schema, str) else _checked(schema, "json_schema"))

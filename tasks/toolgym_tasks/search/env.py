@@ -11,7 +11,7 @@ from toolgym.chat.tags import inert, last_tag
 from toolgym.data.fields import Columns, own_prompt
 from toolgym.data.load import Data, Table
 from toolgym.data.sources import Row, Rows
-from toolgym.errors import require_count, require_flag, suggestion
+from toolgym.errors import require_choice, require_count, require_flag
 from toolgym_tasks.levels import generated_unless
 from toolgym_tasks.python_tool import PythonToolEnv
 from toolgym_tasks.search.answers import can_be_right, exact_match, f1, verify_answer
@@ -65,11 +65,9 @@ class SearchEnv(PythonToolEnv):
         **kwargs: Any,
     ) -> None:
         require_retriever(retriever)
-        if not isinstance(reward, str) or reward not in _MEASURES:
-            raise InputError(f"there is no reward {reward}; {suggestion(str(reward), _MEASURES)}")
+        self._measure = _MEASURES[require_choice("reward", reward, _MEASURES)]
         if require_count("top_k", top_k) > MAX_TOP_K:
             raise InputError(f"top_k must be at most {MAX_TOP_K}, not {top_k}")
-        self._measure = _MEASURES[reward]
         self._top_k = top_k
         self._example = data is None if example is None else require_flag("example", example)
         self._instruction = instruction

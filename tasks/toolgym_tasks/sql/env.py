@@ -15,7 +15,7 @@ from toolgym.chat.tags import inert, last_tag
 from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import CHECKED_AT_ONCE, Row, Rows
-from toolgym.errors import require_count, require_flag, suggestion
+from toolgym.errors import require_choice, require_count, require_flag
 from toolgym.tools.toolbox import ToolError
 from toolgym_tasks.levels import generated_unless
 from toolgym_tasks.python_tool import PythonToolEnv
@@ -75,11 +75,8 @@ class SQLEnv(PythonToolEnv):
         instruction: str = INSTRUCTION,
         **kwargs: Any,
     ) -> None:
-        for name, value, known in (("match", match, _JUDGES), ("dialect", dialect, DIALECTS)):
-            if not isinstance(value, str) or value not in known:
-                raise InputError(f"there is no {name} {value}; {suggestion(str(value), known)}")
-        self._match = match
-        self._dialect = dialect
+        self._match = require_choice("match", match, _JUDGES)
+        self._dialect = require_choice("dialect", dialect, DIALECTS)
         self._own_dialect = SQLITE if data is None else dialect
         self._timeout = require_seconds("timeout", timeout)
         self._max_rows = require_count("max_rows", max_rows)

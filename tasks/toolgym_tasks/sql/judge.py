@@ -84,20 +84,28 @@ def _on_variants(goal: _Goal, sql: str, allowance: Allowance) -> list[tuple[Matc
     columns = catalog.column_names(read)
     with allowance.spent():  # parsing is the slowest step, and only literals need it
         hints = read_hints(sql, parse(sql), columns) if _LITERAL.search(sql) else Hints()
-    outcomes = []
+    own_suite = _variants(goal, read, goal.hints, search=True)
+    with allowance.spent():
+        outcomes = _on_suite(goal.reference, sql, own_suite)
+        if not goal.hints.covers(hints) and all(match is not Match.NO for match, *_ in outcomes):
+            # The response decides how much work these are to make, so its time pays for that too.
+            outcomes += _on_suite(
+                goal.reference, sql, _variants(goal, read, goal.hints | hints, search=False)
+            )
+    return outcomes
+
+
+def _on_suite(reference: Reference, sql: str, suite: Suite) -> list[tuple[Match, Result, Result]]:
+    """Stop at the first mismatch. No authorizer is needed, as both queries have passed the database's."""
     # On no rows, MAX gives NULL where ORDER BY and LIMIT give nothing. Both mean that there is none.
-    takes_extreme = any(map(_EXTREME.search, (sql, goal.reference.sql)))
-    for search in (True, False)[: 1 if goal.hints.covers(hints) else 2]:
-        key = goal, read, goal.hints if search else goal.hints | hints, search
-        suite = _variants(*key) if search else None
-        with allowance.spent():  # the response decides how much work the second suite is
-            # These readers need no authorizer, as both queries have passed the database's own.
-            for reader, expected in suite or _variants(*key):
-                given = reader.run(sql, len(expected.rows) + MAX_TIED_ROWS)
-                if not (takes_extreme and _is_nothing(given) and _is_nothing(expected)):
-                    outcomes.append((match := goal.reference.match(reader, expected, given), expected, given))
-                    if match is Match.NO:
-                        return outcomes
+    takes_extreme = any(map(_EXTREME.search, (sql, reference.sql)))
+    outcomes = []
+    for reader, expected in suite:
+        given = reader.run(sql, len(expected.rows) + MAX_TIED_ROWS)
+        if not (takes_extreme and _is_nothing(given) and _is_nothing(expected)):
+            outcomes.append((match := reference.match(reader, expected, given), expected, given))
+            if match is Match.NO:
+                break
     return outcomes
 
 

@@ -1,6 +1,5 @@
 """The env of terminal tasks."""
 
-import json
 import os
 import shlex
 import time
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from toolgym import ChatEnv, InputError, Task, Verdict
-from toolgym.chat.calls import CLOSE, OPEN
+from toolgym.chat.calls import call_text
 from toolgym.chat.messages import Message
 from toolgym.errors import require_flag
 from toolgym_sandboxes import Result
@@ -160,6 +159,4 @@ def _solution_calls(task: Task) -> str:
         f"export {name}={shlex.quote(value)}\n" for name, value in harbor.config.solution.env.items()
     )
     calls.append(("shell", {"command": exports + "chmod -R +x /solution/* && /solution/solve.sh"}))
-    return "\n".join(
-        f"{OPEN}{json.dumps({'name': name, 'arguments': arguments})}{CLOSE}" for name, arguments in calls
-    )
+    return "\n".join(call_text(name, arguments) for name, arguments in calls)
