@@ -14,6 +14,7 @@ class SamplingParams:
     """How to sample. Nothing is taken from the model's own generation defaults.
 
     A temperature of 0 is greedy. The token that completes a stop token or string is part of the sample.
+    Requests with one `affinity` are likely to share a prefix, so a sampler with replicas keeps them on one.
     """
 
     max_tokens: int
@@ -21,6 +22,7 @@ class SamplingParams:
     seed: int = 0
     stop_tokens: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
+    affinity: int | None = None
 
     def __post_init__(self) -> None:
         require_count("max_tokens", self.max_tokens)

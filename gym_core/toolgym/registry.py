@@ -18,7 +18,7 @@ from toolgym.vector.env import ChatVectorEnv
 PACK_GROUP = "toolgym.tasks"
 _VECTOR_ENTRY_POINTS = "toolgym.vector.by_id:"
 _ARGUMENT_CLASH = re.compile(r"got multiple values for (?:keyword )?argument '(\w+)'")
-_MAKE_ARGUMENTS = ("max_episode_steps", "disable_env_checker", "slot_wrappers", "max_threads")
+_MAKE_ARGUMENTS = ("max_episode_steps", "disable_env_checker", "slot_wrappers", "max_threads", "slot_timeout")
 
 
 def register(

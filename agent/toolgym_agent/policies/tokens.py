@@ -43,6 +43,7 @@ class TokenPolicy:
             seed=seed,
             stop_tokens=self._renderer.end_tokens,
             stop_strings=self._stop_strings,
+            affinity=episode.seed,  # which a group shares
         )
         sample = await self._sampler.sample(prompt, params)
         stop = None

@@ -61,6 +61,10 @@ class Renderer:
         # The end token that was sampled stands. If none was, the template's own is context like the rest.
         return tokens + self._encode(whole[start:])[tokens[-1] in self.end_tokens :]
 
+    def reply(self, messages: list[Message], tools: list[ToolSchema]) -> list[int]:
+        """Return the tokens with which the model would say the last message, after the others' `prompt`."""
+        return self._encode(self._template.reply(self._guarded(messages), _broken(tools, self._special)))
+
     def parse(self, tokens: Sequence[int], tools: list[ToolSchema], first_call: int = 0) -> Message:
         """Return a sample as an assistant message. Calls that cannot be read stay in its text."""
         text = self.decode(tokens[:-1] if tokens and tokens[-1] in self.end_tokens else tokens)

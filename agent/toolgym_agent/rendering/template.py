@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from toolgym.chat.calls import read_calls
-from toolgym.chat.messages import Message, ToolSchema
+from toolgym.chat.messages import Message, ToolSchema, message_text
 from toolgym.errors import InputError, describe
 from toolgym_agent.rendering.call_formats import READERS, CallReader
 from toolgym_agent.rendering.plain_tools import answer_text_calls_in_text, tools_in_text
@@ -62,8 +62,8 @@ class ChatTemplate:
         if not self.end_tokens:
             raise InputError("the tokenizer has no end-of-sequence token, so a reply could never end")
 
-    def render(self, messages: list[Message], tools: list[ToolSchema]) -> str:
-        """Return the text that asks for the assistant's next turn."""
+    def render(self, messages: list[Message], tools: list[ToolSchema], asking: bool = True) -> str:
+        """Return the conversation, and then what asks for the assistant's next turn."""
         messages = [_with_opening_think(message) for message in messages]
         if tools and self.call_reader:
             messages = _with_decoded_calls(answer_text_calls_in_text(messages))
@@ -72,7 +72,16 @@ class ChatTemplate:
         if messages[0]["role"] == "system" and len(messages) > 1 and not self._takes_system:
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        return self._apply(messages, tools)
+        return self._apply(messages, tools, asking)
+
+    def reply(self, messages: list[Message], tools: list[ToolSchema]) -> str:
+        """Return the last message as the assistant says it when asked, with its end token."""
+        asked, whole = self.render(messages[:-1], tools), self.render(messages, tools, asking=False)
+        said = whole[len(asked) :] if whole.startswith(asked) else message_text(messages[-1])
+        ends = [(said.index(end), end) for end in self.end_tokens.values() if end in said]
+        usual_end = self._tokenizer.eos_token or min(self.end_tokens.values())
+        length, end = min(ends, default=(len(said), usual_end))
+        return said[:length] + str(end)
 
     @functools.cached_property
     def call_reader(self) -> CallReader | None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from typing import Any, TypeVar
@@ -18,8 +19,9 @@ from numpy.typing import NDArray
 from toolgym.chat.messages import Action, Message
 from toolgym.data.load import share_rows
 from toolgym.env import ChatEnv
-from toolgym.errors import InputError, require_count
+from toolgym.errors import InfrastructureError, InputError, require_count
 from toolgym.vector.slot import Env, ResetResult, Slot, StepResult
+from toolgym.vector.threads import SlotThreads
 
 T = TypeVar("T")
 Observations = tuple[list[Message], ...]
@@ -33,6 +35,7 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
     Args:
         slot_wrappers: Functions that wrap each env, innermost first.
         max_threads: How many slots may block at the same time.
+        slot_timeout: Seconds after which `reset_slot` or `step_slot` gives up on an env, and raises.
         autoreset_mode: What the lockstep `step` does with a finished slot.
     """
 
@@ -43,12 +46,18 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
         *,
         slot_wrappers: Iterable[Callable[[Env], Env]] = (),
         max_threads: int = 64,
+        slot_timeout: float | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         **kwargs: Any,
     ) -> None:
         self.num_envs = require_count("num_envs", num_envs)
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self._max_threads = require_count("max_threads", max_threads)
+        if slot_timeout is not None and not (
+            isinstance(slot_timeout, int | float) and 0 < slot_timeout < math.inf
+        ):
+            raise InputError(f"slot_timeout must be a positive number of seconds, not {slot_timeout!r}")
+        self._slot_timeout = slot_timeout
         if kwargs.get("max_episode_steps") not in (None, -1):
             require_count("max_episode_steps", kwargs["max_episode_steps"])
         spec = gym.spec(env_id)
@@ -87,11 +96,11 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
         self, slot: int, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> ResetResult:
         """Reset one slot, as `Env.reset` does."""
-        return await asyncio.wrap_future(self._pool.submit(self._slots[slot].reset, seed, options))
+        return await self._in_time(slot, functools.partial(self._slots[slot].reset, seed, options))
 
     async def step_slot(self, slot: int, action: Action) -> StepResult:
         """Step one slot, as `Env.step` does."""
-        return await asyncio.wrap_future(self._pool.submit(self._slots[slot].step, action))
+        return await self._in_time(slot, functools.partial(self._slots[slot].step, action))
 
     def discard_slot(self, slot: int) -> None:
         """Give up on a slot's env after a failure. Its next reset closes it and makes a new one."""
@@ -147,7 +156,7 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
             env.set_wrapper_attr(name, value)
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.close()
         self.closed = True
         with contextlib.ExitStack() as closing:  # one env's failure must not leave the others open
             for slot in self._slots:
@@ -157,8 +166,21 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
         return {name: value for name, value in vars(self).items() if name != "_pool"}
 
     @functools.cached_property
-    def _pool(self) -> futures.ThreadPoolExecutor:
-        return futures.ThreadPoolExecutor(min(self._max_threads, self.num_envs), "toolgym-slot")
+    def _pool(self) -> SlotThreads:
+        return SlotThreads(min(self._max_threads, self.num_envs))
+
+    async def _in_time(self, slot: int, work: Callable[[], T]) -> T:
+        call = self._pool.submit(work)
+        try:
+            async with asyncio.timeout(self._slot_timeout) as deadline:
+                return await asyncio.wrap_future(call)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        hung, self._slots[slot] = self._slots[slot], self._slots[slot].successor()
+        call.add_done_callback(lambda _: hung.close())
+        self._pool.add_thread()
+        raise InfrastructureError(f"the env did not answer within {self._slot_timeout:g} s")
 
     def _lockstep(self, index: int, action: Action) -> StepResult:
         slot = self._slots[index]
@@ -173,7 +195,7 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
         return observation, reward, terminated, truncated, info
 
     def _in_parallel(self, work: Callable[[int], T], slots: Iterable[int]) -> list[T]:
-        running = [self._pool.submit(work, slot) for slot in slots]
+        running = [self._pool.submit(functools.partial(work, slot)) for slot in slots]
         futures.wait(running)
         return [future.result() for future in running]
 

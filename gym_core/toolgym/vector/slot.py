@@ -1,6 +1,7 @@
 """One env of a vector env."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Callable
 from typing import Any, SupportsFloat
@@ -21,6 +22,7 @@ class Slot:
         self._make_env = make_env
         self._lock = threading.Lock()
         self._broken = False
+        self._owns_env = True
         self.env = make_env()
         self.observation: list[Message] = []
         self.finished = False
@@ -35,9 +37,9 @@ class Slot:
         with self._lock:
             if self._broken:
                 with contextlib.suppress(Exception):  # its first failure was already reported
-                    self.env.close()
+                    self.close()
                 self.env = self._make_env()
-                self._broken = False
+                self._broken, self._owns_env = False, True
             self.observation, info = self.env.reset(seed=seed, options=options)
             self.finished = False
             return self.observation, info
@@ -51,5 +53,12 @@ class Slot:
     def discard(self) -> None:
         self._broken = True
 
+    def successor(self) -> "Slot":
+        """A slot that starts with a new env, and leaves this one's to the call that hangs in it."""
+        slot = copy.copy(self)
+        slot._broken, slot._owns_env = True, False
+        return slot
+
     def close(self) -> None:
-        self.env.close()
+        if self._owns_env:
+            self.env.close()
