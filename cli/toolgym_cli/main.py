@@ -11,6 +11,7 @@ import typer
 from toolgym.errors import InputError, ToolgymError
 from toolgym_cli.checking import audit, check
 from toolgym_cli.evaluate import evaluate
+from toolgym_cli.export import export
 from toolgym_cli.listing import list_tasks
 from toolgym_cli.new import new
 from toolgym_cli.play import play
@@ -30,6 +31,7 @@ app.command("list")(list_tasks)
 app.command("play")(play)
 app.command("eval")(evaluate)
 app.command("train")(train)
+app.command("export")(export)
 app.command("check")(check)
 app.command("audit")(audit)
 app.command("new")(new)

@@ -31,18 +31,21 @@ def train(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Train a model on a task with GRPO."""
+    """Train a model on a task."""
     overrides = [argument for argument in arguments or () if "=" in argument]
     names = [argument for argument in arguments or () if "=" not in argument]
     if len(names) > 1:
         raise InputError(f"expected key=value, not {names[1]!r}")
     source = names[0] if names else None
-    if resume and source is None:
-        recipe = RunFolder(out).recipe(overrides)
+    folder = RunFolder(out.expanduser())
+    if resume and source is None and (folder.config.exists() or not overrides):
+        recipe = folder.recipe(overrides)
     else:
         recipe = toolgym_trainer.load_recipe(source, overrides)
     with progress_bars() as bars:
         summary = toolgym_trainer.train(recipe, out, resume=resume, monitor=_Display(bars))
+    if not summary:  # one of torchrun's other ranks
+        return
     if as_json:
         print(json.dumps(summary))
         return
@@ -82,10 +85,14 @@ class _Display(toolgym_trainer.Monitor):
             f"  {name} {'unscored' if each['reward'] is None else format(each['reward'], '.2f')}"
             for name, each in metrics.get("by_task", {}).items()
         )
+        gap = "" if metrics["logprob_gap"] is None else f"gap {metrics['logprob_gap']:.0e}  "
+        stale = f"stale {metrics['staleness']:.1f}  " if metrics["staleness"] else ""
+        kl = f"kl {metrics['kl']:.3f}  " if "kl" in metrics else ""
+        loss = f"loss {metrics['loss']:.3f}  " if metrics["entropy"] is None else ""  # nothing was sampled
         note(
             f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}  reward {metrics['reward']:.2f}  "
             f"groups {metrics['groups_trained']}/{metrics['groups']}  grad {metrics['grad_norm']:5.2f}  "
-            f"gap {metrics['logprob_gap']:.0e}  {minutes}:{seconds:02d}{''.join(by_task)}"
+            f"{loss}{gap}{stale}{kl}{minutes}:{seconds:02d}{''.join(by_task)}"
         )
 
     def on_eval(self, step: int, episodes: Sequence[Trajectory]) -> None:

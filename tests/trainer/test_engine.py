@@ -180,7 +180,9 @@ async def test_a_bad_prompt_is_refused(open_backend, prompt, cause):
 async def test_a_failed_step_reaches_its_callers_and_the_engine_goes_on(open_backend):
     model = await open_backend().open()
     expected = await sample(model, [7, 8, 9])
-    hook = model._network.module.lm_head.register_forward_hook(lambda _, inputs, output: output * math.nan)
+    hook = model._learner._network.module.lm_head.register_forward_hook(
+        lambda _, inputs, output: output * math.nan
+    )
     with pytest.raises(InfrastructureError, match="not finite"):
         await sample(model)
     hook.remove()

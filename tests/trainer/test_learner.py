@@ -1,14 +1,15 @@
 """Prefix trees against the plain path, and the plain path against transformers itself."""
 
 import math
-import random
 import re
 
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
 
+from learning import assert_alike, family, flat
 from toolgym import InfrastructureError, InputError
 from toolgym_agent import SamplingParams
 from toolgym_trainer import AdamParams, Datum, LoraParams
@@ -19,35 +20,12 @@ pytestmark = pytest.mark.anyio
 TUNED = ["llama", "qwen2", "qwen3", "gpt2", "mistral"]
 
 
-def family(seed=0, count=12, longest=30):
-    """Sequences that branch off one another, with duplicates and whole prefixes among them."""
-    rng = random.Random(seed)
-    sequences = [[rng.randrange(256) for _ in range(longest)]]
-    while len(sequences) < count:
-        parent = rng.choice(sequences)
-        sequences.append(
-            parent[: rng.randrange(len(parent) + 1)] + rng.choices(range(256), k=rng.randint(2, 20))
-        )
-    data = []
-    for tokens in [*sequences, sequences[1], sequences[0][:9]]:
-        positions = sorted(rng.sample(range(1, len(tokens)), max(len(tokens) // 3, 1)))
-        draws = {name: [rng.uniform(-1, 1) for _ in positions] for name in ("weights", "advantages")}
-        data.append(Datum(tokens, positions, {**draws, "logprobs": [rng.uniform(-7, -5) for _ in positions]}))
-    return data
-
-
 def gradients(model):
     return {name: parameter.grad for name, parameter in model.weights.parameters.items()}
 
 
 def assert_same_gradients(first, second):
-    largest = max(gradient.abs().max() for gradient in gradients(second).values())
-    assert largest > 0
-    assert_close(gradients(first), gradients(second), rtol=0, atol=2e-5 * largest)
-
-
-def flat(nested):
-    return [value for values in nested for value in values]
+    assert_alike(gradients(first), gradients(second))
 
 
 @pytest.mark.parametrize("architecture", TUNED)
@@ -107,7 +85,7 @@ async def test_long_sequences_agree_across_attention_blocks(open_backend, archit
 
 async def test_shared_tokens_are_computed_once_and_logits_only_where_scored(open_backend):
     model = await open_backend().open()
-    module, rows = model._network.module, []
+    module, rows = model._learner._network.module, []
     for layer in (module.model.layers[0].mlp, module.lm_head):
         layer.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[1]))
     prompt = list(range(100))
@@ -124,7 +102,7 @@ async def test_editing_a_neighbour_changes_nothing(open_backend):
 
 async def test_targets_may_be_any_tokens_and_forward_leaves_no_gradient(open_backend):
     model = await open_backend().open()
-    every_token = range(model._network.vocabulary_size)
+    every_token = range(model._pretrained.vocabulary_size)
     logprobs, nothing = await model.forward(
         [Datum([4, 5], [2] * len(every_token), targets=every_token), Datum([1], [])]
     )
@@ -151,11 +129,10 @@ async def test_an_architecture_that_cannot_be_served_says_so_and_works(
     assert await model.optim_step(AdamParams(learning_rate=1e-3)) > 0
 
 
-async def test_a_model_that_mixes_tokens_outside_attention_fails_the_trial(open_backend, caplog):
-    backend = open_backend()
-    layer = backend._base[1].module.model.layers[0].mlp
-    layer.register_forward_hook(lambda _, inputs, output: output.cumsum(1))
-    await backend.open()
+async def test_a_model_that_mixes_tokens_outside_attention_fails_the_trial(open_backend, caplog, monkeypatch):
+    stock = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, states: stock(self, states).cumsum(1))
+    await open_backend().open()
     assert "its results differed in a trial run" in caplog.text
 
 

@@ -65,7 +65,7 @@ def test_tasks_mix_by_weight_each_with_its_own_budget_and_metrics(recipe, tmp_pa
 
 def test_each_task_walks_through_its_own_rows(recipe):
     with plan_tasks(recipe()) as plan:
-        seen = [index for step in range(1, 9) for index in plan.tasks_at(step)[1]]
+        seen = [draw.index for draw in map(plan.draw, range(24)) if draw.source.name == "digits"]
         assert sorted([*seen, *plan.sources[1].eval_tasks]) == list(range(20))
 
 

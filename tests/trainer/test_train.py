@@ -6,24 +6,13 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from learning import metrics_of
 from support import share_of_digits
-from toolgym import ChatEnv, InputError, Turn, register
+from toolgym import ChatEnv, InputError, register
 from toolgym_agent import load_episodes
 from toolgym_trainer import Monitor, load_recipe, train
 from toolgym_trainer.local import backend
 from toolgym_trainer.task_plan import plan_tasks
-
-register("test/Tied-v0", data=[{"question": "a"}, {"question": "b"}], verifier=lambda *_: 0.1)
-
-
-class Talk(ChatEnv):
-    """Three turns, each paid for its digits."""
-
-    def __init__(self, **kwargs):
-        super().__init__([{"question": f"Q{n}"} for n in range(5)], max_turns=3, **kwargs)
-
-    def respond(self, response):
-        return Turn("More.", share_of_digits(response, self.task))
 
 
 class Unsplit(ChatEnv):
@@ -31,25 +20,11 @@ class Unsplit(ChatEnv):
         super().__init__(lambda rng, split: {"question": split}, verifier=share_of_digits)
 
 
-register("test/Talk-v0", Talk)
 register("test/Unsplit-v0", Unsplit)
 register("test/OnTest-v0", "toolgym_tasks.math:MathEnv", split="test")
 register(
     "test/Mislabelled-v0", data=[{"question": "a"}, {"question": "b"}], verifier=lambda _, task: task["label"]
 )
-
-
-@pytest.fixture
-def recipe(tiny_model):
-    def make(*overrides, task="test/Digits-v0"):
-        settings = [f"model={tiny_model('talker')}", f"env.id={task}", "env.max_reply_tokens=24", "steps=2"]
-        return load_recipe(None, [*settings, "tasks_per_step=2", "optimizer.learning_rate=0.01", *overrides])
-
-    return make
-
-
-def metrics_of(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 @pytest.mark.parametrize("lora", [[], ["lora.rank=16"]], ids=["full", "lora"])
@@ -127,7 +102,7 @@ def test_a_run_is_never_overwritten_or_resumed_with_other_settings(recipe, tmp_p
         ("notes.txt/run", recipe(), False, "cannot start a run"),
         ("run", recipe("seed=1"), True, "seed differs"),
         ("run", recipe("steps=1"), True, "has taken 2 steps"),
-        ("nowhere", recipe(), True, "no run to resume"),
+        (".", recipe(), True, "not an empty folder"),
     ]:
         with pytest.raises(InputError, match=message):
             train(settings, tmp_path / out, resume=resume)
@@ -175,10 +150,7 @@ def test_an_incomplete_model_folder_is_refused(recipe, tiny_model, tmp_path, los
 
 def test_one_file_is_split_and_each_epoch_serves_every_other_row_once(recipe):
     with plan_tasks(recipe("tasks_per_step=3")) as plan, plan_tasks(recipe("seed=1")) as other:
-        epochs = [
-            [index for step in steps for index in plan.tasks_at(step)[0]]
-            for steps in (range(1, 7), range(7, 13))
-        ]
+        epochs = [[plan.draw(number).index for number in range(start, start + 18)] for start in (0, 18)]
         assert len(plan.sources[0].eval_tasks) == 2
         assert plan.sources[0].eval_tasks != other.sources[0].eval_tasks
     assert epochs[0] != epochs[1]

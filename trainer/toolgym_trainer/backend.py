@@ -3,14 +3,14 @@
 import importlib.metadata
 import inspect
 import math
-import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from toolgym.errors import InputError, describe, suggestion
+from toolgym.errors import InputError, suggestion
 from toolgym_agent import Sampler
+from toolgym_trainer.naming import load_named
 
 BACKEND_GROUP = "toolgym.backends"
 
@@ -24,12 +24,15 @@ class Datum:
         inputs: What the loss needs, such as `advantages`: one number for each position.
         targets: The token to score at each position. By default, the one that stands there. With targets,
             a position may repeat, or lie just past the end.
+        on_policy: The present weights sampled it, so the loss may take their own logprobs for the input
+            `logprobs`. That keeps the sampler's rounding, which depends on its batches, out of the gradient.
     """
 
     tokens: Sequence[int]
     positions: Sequence[int]
     inputs: Mapping[str, Sequence[float]] = field(default_factory=dict)
     targets: Sequence[int] | None = None
+    on_policy: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class AdamParams:
     eps: float = 1e-8
     weight_decay: float = 0.0
     grad_clip_norm: float = 0.0
+    value_learning_rate: float = 3e-3
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -66,7 +70,13 @@ class LoraParams:
     seed: int = 0
 
 
-class Model(Sampler, Protocol):
+class Scorer(Protocol):
+    async def forward(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[list[float]]:
+        """Return each datum's logprobs, and leave the gradients alone."""
+        ...
+
+
+class Model(Sampler, Scorer, Protocol):
     """Weights with their own gradients and optimizer. `sample` always uses the newest weights."""
 
     @property
@@ -74,8 +84,8 @@ class Model(Sampler, Protocol):
         """The number of optimizer steps that the weights have taken."""
         ...
 
-    async def forward(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[list[float]]:
-        """Return each datum's logprobs, and leave the gradients alone."""
+    async def values(self, data: Sequence[Datum]) -> list[list[float]]:
+        """Return the value head's estimate at each position, from the tokens before it."""
         ...
 
     async def forward_backward(
@@ -86,7 +96,10 @@ class Model(Sampler, Protocol):
         *,
         temperature: float = 1.0,
     ) -> LossOutput:
-        """Add the gradient of the named loss. The loss is a sum, so callers normalise its inputs."""
+        """Add the gradient of the named loss. The loss is a sum, so callers normalise its inputs.
+
+        A datum with the inputs `returns` and `value_weights` trains the value head as well.
+        """
         ...
 
     async def optim_step(self, adam: AdamParams) -> float:
@@ -106,8 +119,12 @@ class Backend(Protocol):
         """Where and how the models run, once one is open."""
         ...
 
-    async def open(self, lora: LoraParams | None = None) -> Model:
+    async def open(self, lora: LoraParams | None = None, *, value_head: bool = False) -> Model:
         """Open the full weights, or a new adapter. A base has either the one or any number of the other."""
+        ...
+
+    async def reference(self, model: str) -> Scorer:
+        """Load another model beside the base, to score with and never to train."""
         ...
 
     async def close(self) -> None: ...
@@ -118,10 +135,7 @@ def make_backend(name: str, model: str, kwargs: Mapping[str, Any]) -> Backend:
     installed = {entry.name: entry.value for entry in importlib.metadata.entry_points(group=BACKEND_GROUP)}
     if ":" not in name and name not in installed:
         raise InputError(f"there is no backend {name}; {suggestion(name, installed)}")
-    try:
-        factory = pkgutil.resolve_name(installed.get(name, name))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"cannot load the backend {name}: {describe(error)}") from error
+    factory = load_named("backend", installed.get(name, name))
     try:
         inspect.signature(factory).bind(model, **kwargs)
     except TypeError as error:

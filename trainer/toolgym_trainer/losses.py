@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor
 
-from toolgym.errors import InputError, suggestion
+from toolgym.errors import InputError
+from toolgym_trainer.naming import find_function
 
 
 def cross_entropy(current: Tensor, weights: Tensor) -> Tensor:
@@ -33,18 +34,53 @@ def ppo(
     return -torch.minimum(ratio * advantages, clipped * advantages).sum()
 
 
+def gspo(
+    current: Tensor,
+    logprobs: Tensor,
+    advantages: Tensor,
+    *,
+    clip_low_threshold: float = 1 - 3e-4,
+    clip_high_threshold: float = 1 + 4e-4,
+) -> Tensor:
+    """One ratio for the whole datum, from Zheng et al. (2025), "Group Sequence Policy Optimization"."""
+    shared_log_ratio = (current - logprobs).mean()
+    return ppo(
+        current,
+        (current - shared_log_ratio).detach(),
+        advantages,
+        clip_low_threshold=clip_low_threshold,
+        clip_high_threshold=clip_high_threshold,
+    )
+
+
+def cispo(
+    current: Tensor,
+    logprobs: Tensor,
+    advantages: Tensor,
+    *,
+    clip_low_threshold: float = 0.0,
+    clip_high_threshold: float = 4.0,
+) -> Tensor:
+    """Clips the weight and not the gradient, so no token drops out. From MiniMax (2025), "MiniMax-M1"."""
+    weight = (current - logprobs).exp().clamp(clip_low_threshold, clip_high_threshold).detach()
+    return -(weight * advantages * current).sum()
+
+
+def value_loss(values: Tensor, returns: Tensor, value_weights: Tensor) -> Tensor:
+    return (value_weights * (values - returns).square()).sum() / 2
+
+
 LOSSES: dict[str, Callable[..., Tensor]] = {
-    loss.__name__: loss for loss in (cross_entropy, importance_sampling, ppo)
+    loss.__name__: loss for loss in (cross_entropy, importance_sampling, ppo, gspo, cispo)
 }
 
 
 def bind_loss(name: str, settings: Mapping[str, float]) -> tuple[Callable[..., Tensor], Collection[str]]:
-    """Return the named loss with its settings in place, and the names of the inputs that it takes."""
-    if name not in LOSSES:
-        raise InputError(f"there is no loss {name}; {suggestion(name, LOSSES)}")
-    _, *parameters = inspect.signature(LOSSES[name]).parameters.values()
+    """Return a named or `module:attr` loss with its settings in place, and the names of its inputs."""
+    loss = find_function("loss", name, LOSSES)
+    _, *parameters = inspect.signature(loss).parameters.values()
     known = {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
     if unknown := settings.keys() - known:
         raise InputError(f"the loss {name} has no setting {min(unknown)}")
     inputs = [parameter.name for parameter in parameters if parameter.name not in known]
-    return functools.partial(LOSSES[name], **settings), inputs
+    return functools.partial(loss, **settings), inputs

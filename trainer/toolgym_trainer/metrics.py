@@ -1,7 +1,7 @@
 """The numbers that describe one step."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -9,15 +9,21 @@ import numpy as np
 
 from toolgym_agent import Trajectory, score
 from toolgym_agent.scores import mean_parts
-from toolgym_trainer.backend import Datum
 
 
-def episode_metrics(episodes: Sequence[Trajectory], advantages: Sequence[float]) -> dict[str, Any]:
-    metrics = _metrics(episodes, advantages)
+def episode_metrics(episodes: Sequence[Trajectory], groups_trained: Collection[int]) -> dict[str, Any]:
+    metrics = _metrics(episodes, groups_trained)
     for name in _names(episodes):
-        own = [pair for pair in zip(episodes, advantages, strict=True) if pair[0].task == name]
-        metrics.setdefault("by_task", {})[name] = _metrics(*zip(*own, strict=True))
+        own = [episode for episode in episodes if episode.task == name]
+        metrics.setdefault("by_task", {})[name] = _metrics(own, groups_trained)
     return metrics
+
+
+def staleness_metrics(episodes: Sequence[Trajectory], version: int) -> dict[str, Any]:
+    """How many updates the weights have taken since they sampled each token."""
+    branches = (branch for episode in episodes if episode.reward is not None for branch in episode.branches)
+    ages = [version - sampled for branch in branches for sampled in branch.versions]
+    return {"staleness": _mean(ages), "staleness_max": max(ages, default=None)}
 
 
 def eval_rewards(key: str, episodes: Sequence[Trajectory]) -> dict[str, Any]:
@@ -29,7 +35,7 @@ def _names(episodes: Sequence[Trajectory]) -> list[str]:
     return sorted({episode.task for episode in episodes} - {""})
 
 
-def _metrics(episodes: Sequence[Trajectory], advantages: Sequence[float]) -> dict[str, Any]:
+def _metrics(episodes: Sequence[Trajectory], groups_trained: Collection[int]) -> dict[str, Any]:
     scored = [episode for episode in episodes if episode.reward is not None]
     logprobs = (logprob for episode in scored for branch in episode.branches for logprob in branch.logprobs)
     return {
@@ -38,9 +44,7 @@ def _metrics(episodes: Sequence[Trajectory], advantages: Sequence[float]) -> dic
         "unscored": len(episodes) - len(scored),
         "retries": sum(episode.retries for episode in episodes),
         "groups": len({episode.group for episode in episodes}),
-        "groups_trained": len(
-            {episode.group for episode, each in zip(episodes, advantages, strict=True) if each}
-        ),
+        "groups_trained": len({episode.group for episode in episodes if episode.group in groups_trained}),
         "stops": dict(Counter(str(episode.stop) for episode in episodes)),
         "turns": _mean(len(episode.rewards) for episode in scored),
         "sampled_tokens": _mean(episode.sampled_tokens for episode in scored),
@@ -55,9 +59,11 @@ def _mean(values: Iterable[float]) -> float | None:
     return fmean(listed) if (listed := list(values)) else None
 
 
-def gap_metrics(data: Sequence[Datum], learner_logprobs: Sequence[Sequence[float]]) -> dict[str, float]:
-    """How far the learner's logprobs are from the sampler's. Above rounding, they saw different things."""
-    gaps = np.abs(
-        np.concatenate(learner_logprobs) - np.concatenate([datum.inputs["logprobs"] for datum in data])
-    )
+def gap_metrics(
+    sampler: Sequence[Sequence[float]], learner: Sequence[Sequence[float]]
+) -> dict[str, float | None]:
+    """How far the learner's logprobs are from the sampler's. Saved episodes have no sampler."""
+    if not any(sampler):
+        return {"logprob_gap": None, "logprob_gap_max": None}
+    gaps = np.abs(np.concatenate(learner) - np.concatenate(sampler))
     return {"logprob_gap": float(gaps.mean()), "logprob_gap_max": float(gaps.max())}

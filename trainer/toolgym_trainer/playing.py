@@ -1,80 +1,94 @@
-"""Playing a run's tasks: all of a mix at once, so that the sampler batches them together."""
+"""Playing a run's tasks, and judging when their failures have gone on too long."""
 
-import asyncio
+import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from toolgym import InfrastructureError, ToolgymError
+from toolgym import ChatVectorEnv, InfrastructureError
 from toolgym_agent import Budget, Policy, Trajectory, rollout
+from toolgym_agent.player import Player, all_of, giving_up
 from toolgym_agent.sampling import derive_seed
+from toolgym_trainer.feed import Batch
 from toolgym_trainer.task_plan import TaskPlan, TaskSource, naming
 
-MAX_UNSCORED_STEPS = 3
+logger = logging.getLogger(__name__)
+
+MAX_BAD_STEPS = 3
 
 
-class Player:
-    def __init__(self, plan: TaskPlan, group_size: int, on_episode: Callable[[Trajectory], None]) -> None:
+class Players:
+    """All of a mix plays at once, so that the sampler batches its tasks together."""
+
+    def __init__(
+        self, plan: TaskPlan, policy: Policy, group_size: int, on_episode: Callable[[Trajectory], None]
+    ) -> None:
         self._plan = plan
         self._group_size = group_size
         self._on_episode = on_episode
-        self._unscored_steps: Counter[str] = Counter()
+        self._players = {
+            source.name: self._player(source, source.train_envs, policy) for source in plan.sources
+        }
+        self._failing_steps: Counter[str] = Counter()
+        self._tied_steps = 0
+
+    async def play_group(self, number: int) -> list[Trajectory]:
+        draw = self._plan.draw(number)
+        with naming(draw.source.name):
+            player = self._players[draw.source.name]
+            return await player.play_group(
+                draw.index, group=draw.group, size=self._group_size, seed=draw.seed
+            )
 
     async def test(self, policy: Policy) -> list[Trajectory]:
-        sources = self._plan.sources
-        return await self._play(policy, [source.eval_tasks for source in sources], None)
-
-    async def train(self, policy: Policy, step: int) -> list[Trajectory]:
-        """A task of a mix may have only one group in a step, so one failed step does not end the run."""
-        episodes = await self._play(policy, self._plan.tasks_at(step), step)
-        scored = {episode.task for episode in episodes if episode.reward is not None}
-        for name, episode in {episode.task: episode for episode in episodes}.items():
-            self._unscored_steps[name] = 0 if name in scored else self._unscored_steps[name] + 1
-            if not scored or self._unscored_steps[name] == MAX_UNSCORED_STEPS:
-                raise InfrastructureError(f"mix.{name}: every episode failed: {episode.reason}")
+        parts = await all_of(self._test(source, policy) for source in self._plan.sources)
+        episodes = [episode for part in parts for episode in part]
+        for group, episode in enumerate(episodes):
+            episode.group = group
         return episodes
 
-    async def _play(
-        self, policy: Policy, tasks: Sequence[Sequence[int]], step: int | None
-    ) -> list[Trajectory]:
-        try:
-            async with asyncio.TaskGroup() as running:
-                parts = [
-                    running.create_task(self._play_source(source, policy, indices, step))
-                    for source, indices in zip(self._plan.sources, tasks, strict=True)
-                ]
-        except ExceptionGroup as errors:
-            first = errors.exceptions[0]
-            raise first from first.__cause__
-        episodes: list[Trajectory] = []
-        for part in parts:
-            earlier_groups = episodes[-1].group + 1 if episodes else 0
-            for episode in part.result():
-                episode.group += earlier_groups
-            episodes += part.result()
-        return episodes
+    def check(self, batch: Batch) -> None:
+        """A task of a mix may have only one group in a step, so one bad step does not end the run."""
+        played = Counter(episode.task for episode in batch.episodes)
+        failed = Counter(episode.task for episode in batch.episodes if episode.reward is None)
+        for name, count in played.items():
+            self._failing_steps[name] = self._failing_steps[name] + 1 if failed[name] > count / 2 else 0
+            if not failed[name]:
+                continue
+            failure = self._players[name].last_failure or InfrastructureError("the cause is unknown")
+            with naming(name):
+                if failed == played:
+                    raise giving_up("every episode of the step", failure) from failure
+                if self._failing_steps[name] == MAX_BAD_STEPS:
+                    raise giving_up(f"for {MAX_BAD_STEPS} steps, most episodes", failure) from failure
+            logger.warning("%d of %d episodes failed and have no score: %s", failed[name], count, failure)
+        self._tied_steps = 0 if batch.to_train else self._tied_steps + 1
+        if self._tied_steps == MAX_BAD_STEPS:
+            raise InfrastructureError(
+                f"for {MAX_BAD_STEPS} steps every group's rewards tied, even with refilling: "
+                "the tasks are too easy or too hard for the model"
+            )
 
-    async def _play_source(
-        self, source: TaskSource, policy: Policy, tasks: Sequence[int], step: int | None
-    ) -> list[Trajectory]:
-        group_size, ended = self._group_size if step else 1, []
+    def _player(self, source: TaskSource, envs: ChatVectorEnv, policy: Policy) -> Player:
+        return Player(envs, policy, _budget(source), on_episode=self._reporter(source))
 
-        def on_episode(episode: Trajectory) -> None:
+    async def _test(self, source: TaskSource, policy: Policy) -> list[Trajectory]:
+        with naming(source.name):
+            return await rollout(
+                source.eval_envs,
+                policy,
+                source.eval_tasks,
+                budget=_budget(source),
+                seed=derive_seed(source.seed, "eval"),
+                on_episode=self._reporter(source),
+            )
+
+    def _reporter(self, source: TaskSource) -> Callable[[Trajectory], None]:
+        def report(episode: Trajectory) -> None:
             episode.task = source.name
-            ended.append(episode)
             self._on_episode(episode)
 
-        try:
-            with naming(source.name):
-                return await rollout(
-                    source.train_envs if step else source.eval_envs,
-                    policy,
-                    tasks,
-                    group_size=group_size,
-                    budget=Budget(**source.settings.model_dump(include=set(vars(Budget())))),
-                    seed=derive_seed(source.seed, step or "eval"),
-                    on_episode=on_episode,
-                )
-        except ToolgymError:
-            if source.name and step and len(ended) == len(tasks) * group_size:  # `train` judges that
-                return sorted(ended, key=lambda episode: episode.group)
-            raise
+        return report
+
+
+def _budget(source: TaskSource) -> Budget:
+    return Budget(**source.settings.model_dump(include=set(vars(Budget()))))

@@ -12,9 +12,9 @@ MAX_PROMPTS = 10_000
 
 
 def check_plan(plan: TaskPlan, steps: int, renderer: Renderer, context_length: int) -> None:
-    for place, source in enumerate(plan.sources):
-        checked_steps = range(1, min(steps, MAX_PROMPTS) + 1)
-        train_tasks = (index for step in checked_steps for index in plan.tasks_at(step)[place])
+    draws = [plan.draw(number) for number in range(min(steps * plan.tasks_per_step, MAX_PROMPTS))]
+    for source in plan.sources:
+        train_tasks = (draw.index for draw in draws if draw.source is source)
         with naming(source.name):
             check_tasks(source.eval_envs, source.eval_tasks, renderer, context_length)
             check_tasks(source.train_envs, train_tasks, renderer, context_length)

@@ -16,7 +16,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from toolgym.errors import InputError, ToolgymError, describe
+from toolgym.errors import InfrastructureError, InputError, ToolgymError, describe
 from toolgym_agent import Renderer
 
 _UNSTATED_CONTEXT = 32_768  # recurrent and ALiBi models state none
@@ -27,6 +27,10 @@ class Pretrained:
     tokenizer: PreTrainedTokenizerBase
     context_length: int
     end_tokens: frozenset[int]
+    vocabulary_size: int
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens))
 
     def renderer(self, template_kwargs: Mapping[str, Any] | None = None) -> Renderer:
         return Renderer(self.tokenizer, end_tokens=self.end_tokens, template_kwargs=template_kwargs)
@@ -49,7 +53,7 @@ def inspect_model(name: str) -> Pretrained:
         raise InputError(f"{name} has no tokenizer files")
     text_config = config.get_text_config()
     context_length = getattr(text_config, "max_position_embeddings", None) or _UNSTATED_CONTEXT
-    return Pretrained(tokenizer, context_length, _end_tokens(name, text_config))
+    return Pretrained(tokenizer, context_length, _end_tokens(name, text_config), text_config.vocab_size)
 
 
 def adapter_base(name: str) -> str | None:
@@ -73,6 +77,17 @@ def loading(name: str) -> Iterator[None]:
         raise InputError(
             f"cannot load the model {name}: {describe(InputError(first_line or repr(error)))}"
         ) from error
+
+
+@contextmanager
+def saving(folder: Path) -> Iterator[None]:
+    """torch, safetensors and tokenizers each report a full disk with an error of their own."""
+    try:
+        yield
+    except ToolgymError:
+        raise
+    except Exception as error:
+        raise InfrastructureError(f"cannot write {folder}: {describe(error)}") from error
 
 
 def _end_tokens(name: str, config: PreTrainedConfig) -> frozenset[int]:

@@ -4,103 +4,57 @@ import importlib.resources
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import pydantic
 from pydantic import Field, JsonValue
 
 from toolgym.errors import InputError, describe, suggestion
+from toolgym_trainer.settings import (
+    AlgorithmSettings,
+    BackendSettings,
+    CheckpointSettings,
+    Count,
+    EnvSettings,
+    EvalSettings,
+    LoraSettings,
+    MixedTask,
+    Name,
+    OptimizerSettings,
+    Positive,
+    RolloutSettings,
+    SamplerSettings,
+    Section,
+    Whole,
+)
 from toolgym_trainer.settings_text import parse_overrides, parse_yaml
 
 FORMAT = 1
 DEFAULT_RECIPE = "quickstart"
+_NAMED = ("algorithm", "backend", "sampler")
 
 
-def _no_truth_value(value: object) -> object:
-    return str(value).lower() if isinstance(value, bool) else value  # pydantic would read true as 1
-
-
-_NUMBER = pydantic.BeforeValidator(_no_truth_value)
-Count = Annotated[int, Field(ge=1), _NUMBER]
-Positive = Annotated[float, Field(gt=0), _NUMBER]
-NonNegative = Annotated[float, Field(ge=0), _NUMBER]
-Fraction = Annotated[float, Field(ge=0, lt=1), _NUMBER]
-Name = Annotated[str, Field(min_length=1)]
-
-
-class _Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @pydantic.field_validator("*", mode="before")
-    @classmethod
-    def _empty_section_is_its_defaults(cls, value: object, info: pydantic.ValidationInfo) -> object:
-        """YAML reads a section whose lines are all commented out as null."""
-        default = cls.model_fields[str(info.field_name)].default
-        return {} if value is None and isinstance(default, dict | _Section) else value
-
-
-class EnvSettings(_Section):
-    """All that belongs to the task, so that naming another task starts from these defaults."""
-
-    id: Name
-    kwargs: dict[str, JsonValue] = {}
-    max_reply_tokens: Count = 256
-    max_episode_tokens: Count | None = None
-    max_turns: Count | None = None
-
-
-class MixedTask(EnvSettings):
-    weight: Positive = 1.0
-    eval_kwargs: dict[str, JsonValue] = {}
-
-
-class EvalSettings(_Section):
-    tasks: Count = 64
-    kwargs: dict[str, JsonValue] = {}
-    temperature: NonNegative = 0.0
-    every: Count | None = None
-
-
-class OptimizerSettings(_Section):
-    learning_rate: Positive = 1e-5
-    beta1: Fraction = 0.9
-    beta2: Fraction = 0.95
-    eps: Positive = 1e-8
-    weight_decay: NonNegative = 0.0
-    grad_clip_norm: NonNegative = 1.0
-
-
-class LoraSettings(_Section):
-    rank: Count = 32
-    alpha: Count = 32
-
-
-class BackendSettings(_Section):
-    name: Name = "local"
-    kwargs: dict[str, JsonValue] = {}
-
-
-class CheckpointSettings(_Section):
-    every: Count = 10
-
-
-class Recipe(_Section):
+class Recipe(Section):
     """Every setting of a run. docs/training.md explains each."""
 
     format: Literal[1] = 1
     model: Name
     env: EnvSettings | None = None
-    mix: dict[Name, MixedTask] = {}
+    mix: dict[Name, MixedTask] = Field(default={})
     steps: Count = 100
-    seed: Annotated[int, Field(ge=0), _NUMBER] = 0
+    seed: Whole = 0
     tasks_per_step: Count = 8
-    group_size: Annotated[int, Field(ge=2), _NUMBER] = 8
+    group_size: Count = 8
     temperature: Positive = 1.0
-    template_kwargs: dict[str, JsonValue] = {}
+    template_kwargs: dict[str, JsonValue] = Field(default={})
+    algorithm: AlgorithmSettings = AlgorithmSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     lora: LoraSettings | None = None
     eval: EvalSettings = EvalSettings()
     backend: BackendSettings = BackendSettings()
+    sampler: SamplerSettings = SamplerSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    ray_address: Name | None = None
     checkpoint: CheckpointSettings = CheckpointSettings()
 
     @pydantic.model_validator(mode="after")
@@ -115,11 +69,25 @@ class Recipe(_Section):
             raise ValueError(f"eval.tasks must be at least {len(self.mix)}, one for each task of the mix")
         return self
 
+    @pydantic.model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.group_size < 2 and self.algorithm.compares_within_groups:
+            raise ValueError(f"group_size should be greater than or equal to 2 for {self.algorithm.name}")
+        if self.lora and self.sampler.name == "vllm" and self.sampler.sync != "files":
+            raise ValueError("an adapter reaches vLLM as a small file, so set sampler.sync=files")
+        return self
+
+    @property
+    def tasks(self) -> dict[str, MixedTask]:
+        """A recipe's one task is a mix of one, with no name."""
+        return {"": MixedTask(**dict(self.env), eval_kwargs=self.eval.kwargs)} if self.env else self.mix
+
 
 def load_recipe(source: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Recipe:
     """Read a shipped recipe or a YAML file, by default the quick start, and apply `key=value` overrides.
 
     Overriding `env.id` with another task, or giving a `mix`, drops the recipe's task and `eval.kwargs`.
+    Naming another algorithm, backend or sampler drops the rest of that section.
     """
     name = DEFAULT_RECIPE if source is None else os.fspath(source)
     settings = parse_yaml(_read(name), name)
@@ -129,7 +97,12 @@ def load_recipe(source: str | os.PathLike[str] | None = None, overrides: Iterabl
     if settings.get("format", FORMAT) != FORMAT:
         raise InputError(f"{name} has format {settings['format']!r}, and this toolgym reads {FORMAT}")
     changes = parse_overrides(overrides)
-    if _task_of(changes) not in (None, _task_of(settings)) or (
+    for each in (settings, changes):
+        each.update({key: {"name": each[key]} for key in _NAMED if isinstance(each.get(key), str)})
+    for key in _NAMED:
+        if _entry(changes, key, "name") not in (None, _entry(settings, key, "name") or _default_name(key)):
+            settings.pop(key, None)
+    if _entry(changes, "env", "id") not in (None, _entry(settings, "env", "id")) or (
         changes.get("mix") and not settings.get("mix")
     ):
         settings.pop("env", None)
@@ -164,9 +137,13 @@ def _read(name: str) -> bytes:
         raise InputError(f"cannot read {name}: {describe(error)}") from error
 
 
-def _task_of(settings: Mapping[str, Any]) -> Any:
-    env = settings.get("env")
-    return env.get("id") if isinstance(env, dict) else None
+def _entry(settings: Mapping[str, Any], section: str, key: str) -> Any:
+    entries = settings.get(section)
+    return entries.get(key) if isinstance(entries, dict) else None
+
+
+def _default_name(section: str) -> str:
+    return str(Recipe.model_fields[section].default.name)
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -179,7 +156,7 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
 
 def _explain(fault: Mapping[str, Any]) -> str:
     key = ".".join(map(str, fault["loc"]))
-    if not key:
+    if fault["type"] == "value_error":
         return str(fault["msg"]).removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":
         in_mix = fault["loc"][0] == "mix"
@@ -200,6 +177,6 @@ def _explain(fault: Mapping[str, Any]) -> str:
 def setting_names(section: type[pydantic.BaseModel], prefix: str = "") -> Iterable[str]:
     for name, field in section.model_fields.items():
         options = getattr(field.annotation, "__args__", (field.annotation,))
-        inner = [option for option in options if isinstance(option, type) and issubclass(option, _Section)]
+        inner = [option for option in options if isinstance(option, type) and issubclass(option, Section)]
         path = f"{prefix}{name}.{'NAME.' * (name == 'mix')}"
         yield from setting_names(inner[0], path) if inner else [prefix + name]

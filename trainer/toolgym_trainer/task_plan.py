@@ -6,21 +6,23 @@ import logging
 import math
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 from toolgym import ChatEnv, ChatVectorEnv, Task, ToolgymError
 from toolgym.env import GENERATED_INDICES
 from toolgym.errors import InputError
 from toolgym.registry import open_task, open_test_task
 from toolgym_agent.sampling import derive_seed
-from toolgym_trainer.recipe import MixedTask, Recipe
+from toolgym_trainer.recipe import Recipe
+from toolgym_trainer.settings import MixedTask
 
 logger = logging.getLogger(__name__)
 
-_MAX_SLOTS = 256
+_Opener = Callable[[str, int, dict[str, Any]], ChatVectorEnv]
 _ADDRESS = re.compile(r" at 0x\w+")
 
 
@@ -50,9 +52,19 @@ class TaskSource:
         return random.Random(derive_seed(self.seed, "epoch", epoch)).sample(rows, len(rows))
 
 
+@dataclass(frozen=True)
+class Draw:
+    """A task to play, and what its group's seeds follow from."""
+
+    source: TaskSource
+    index: int
+    seed: int
+    group: int
+
+
 @dataclass
 class TaskPlan:
-    """A step's tasks follow from the seed and the step alone, so a resumed run needs no saved position."""
+    """An endless sequence of tasks, each of which follows from the seed and its number alone."""
 
     sources: list[TaskSource]
     tasks_per_step: int
@@ -66,14 +78,17 @@ class TaskPlan:
     def test_count(self) -> int:
         return sum(len(source.eval_tasks) for source in self.sources)
 
-    def tasks_at(self, step: int) -> list[list[int]]:
-        """The indices for each source."""
+    def draw(self, number: int) -> Draw:
         weights = [source.settings.weight for source in self.sources]
-        before, after = (apportion(weights, done * self.tasks_per_step) for done in (step - 1, step))
-        return [
-            [*map(source.task_at, range(start, stop))]
-            for source, start, stop in zip(self.sources, before, after, strict=True)
-        ]
+        batch = number // self.tasks_per_step
+        start, before, after = (
+            apportion(weights, total) for total in (batch * self.tasks_per_step, number, number + 1)
+        )
+        (own,) = (place for place in range(len(weights)) if after[place] > before[place])
+        source = self.sources[own]
+        return Draw(
+            source, source.task_at(before[own]), derive_seed(source.seed, batch + 1), before[own] - start[own]
+        )
 
 
 def apportion(weights: Sequence[float], total: int) -> list[int]:
@@ -86,18 +101,30 @@ def apportion(weights: Sequence[float], total: int) -> list[int]:
 
 
 @contextmanager
-def plan_tasks(recipe: Recipe) -> Iterator[TaskPlan]:
-    """Open the envs. The tasks of a mix share `eval.tasks` equally, so that a rare one is measured too."""
-    tasks = {"": MixedTask(**dict(recipe.env), eval_kwargs=recipe.eval.kwargs)} if recipe.env else recipe.mix
+def plan_tasks(recipe: Recipe, make_wrapper: Callable[[], Any] | None = None) -> Iterator[TaskPlan]:
+    """Open the envs. The tasks of a mix share `eval.tasks` equally, so that a rare one is measured too.
+
+    `make_wrapper` gives a slot wrapper for each vector env.
+    """
+    tasks, rollout = recipe.tasks, recipe.rollout
+    groups_in_flight = recipe.tasks_per_step * (rollout.batches_ahead + 1)
     total_weight = sum(task.weight for task in tasks.values())
+
+    def open_envs(opener: _Opener, env_id: str, episodes: int, kwargs: dict[str, Any]) -> ChatVectorEnv:
+        slots = min(episodes, rollout.slots)
+        ours: dict[str, Any] = {"max_threads": slots, "slot_timeout": rollout.timeout}
+        if make_wrapper:
+            ours["slot_wrappers"] = [make_wrapper()]
+        return stack.enter_context(closing(opener(env_id, slots, ours | kwargs)))
+
     with ExitStack() as stack:
         sources = []
         for (name, task), tests in zip(
             sorted(tasks.items()), apportion([1] * len(tasks), recipe.eval.tasks), strict=True
         ):
-            groups = math.ceil(recipe.tasks_per_step * task.weight / total_weight)
+            groups = math.ceil(groups_in_flight * task.weight / total_weight)
             with naming(name):
-                sources.append(_open(stack, name, task, recipe.seed, groups * recipe.group_size, tests))
+                sources.append(_open(open_envs, name, task, recipe.seed, groups * recipe.group_size, tests))
         yield TaskPlan(sources, recipe.tasks_per_step)
 
 
@@ -112,14 +139,16 @@ def naming(name: str) -> Iterator[None]:
         raise
 
 
-def _open(stack: ExitStack, name: str, task: MixedTask, seed: int, episodes: int, tests: int) -> TaskSource:
+def _open(
+    open_envs: Callable[..., ChatVectorEnv], name: str, task: MixedTask, seed: int, episodes: int, tests: int
+) -> TaskSource:
     """Test tasks are the evaluation's own `data`, the test split, or else a held-out tenth."""
-    train_envs = stack.enter_context(closing(open_task(task.id, min(episodes, _MAX_SLOTS), task.kwargs)))
+    train_envs = open_envs(open_task, task.id, episodes, task.kwargs)
     source, has_eval_data = train_envs.task_env, "data" in task.eval_kwargs
     if source.has_splits and source.split == "test" and not has_eval_data:
         raise InputError("split=test would train on the tasks that the run is tested on")
     eval_kwargs = {key: value for key, value in task.kwargs.items() if key != "split"} | task.eval_kwargs
-    eval_envs = stack.enter_context(closing(open_test_task(task.id, min(tests, _MAX_SLOTS), eval_kwargs)))
+    eval_envs = open_envs(open_test_task, task.id, tests, eval_kwargs)
     hold_out = not (source.has_splits or has_eval_data)
     train_keys = _keys(source)
     eval_keys = train_keys if hold_out and not task.eval_kwargs else _keys(eval_envs.task_env)

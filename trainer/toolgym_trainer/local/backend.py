@@ -2,26 +2,25 @@
 
 import asyncio
 import functools
-import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from toolgym.errors import InfrastructureError, InputError, require_count
 from toolgym_trainer.backend import LoraParams
+from toolgym_trainer.local.base import PLAIN_ON_REQUEST, Base, warn_of_plain_path
 from toolgym_trainer.local.engine import PlainEngine, TreeEngine
+from toolgym_trainer.local.learner import Learner
 from toolgym_trainer.local.model import LocalModel
 from toolgym_trainer.local.network import Network
-from toolgym_trainer.local.scoring import plain_logprobs, tree_logprobs
+from toolgym_trainer.local.options import Options, describe_path
 from toolgym_trainer.local.self_check import Fit, check_tuned_path
-from toolgym_trainer.local.weights import Adapters, FullWeights, Weights, load_module
+from toolgym_trainer.local.trainable import Layout
+from toolgym_trainer.local.weights import load_module
 from toolgym_trainer.pretrained import Pretrained, inspect_model
-
-logger = logging.getLogger(__name__)
 
 _CPU_CACHE_BYTES = 2**30
 _GPU_CACHE_SHARE = 0.25
-_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 
 
 class LocalBackend:
@@ -33,6 +32,7 @@ class LocalBackend:
         bfloat16: Whether to compute in bfloat16. By default, on a GPU that can.
         plain: Run one sequence at a time with the model's own attention.
         micro_batch_tokens: The most distinct tokens in one training pass. It bounds memory.
+        activation_checkpointing: Compute each layer again in the backward pass, to save memory.
         cache_tokens: The engine's cache. By default 1 GiB on a CPU, and a quarter of a GPU's free memory.
     """
 
@@ -44,31 +44,39 @@ class LocalBackend:
         bfloat16: bool | None = None,
         plain: bool = False,
         micro_batch_tokens: int | None = None,
+        activation_checkpointing: bool = False,
         cache_tokens: int | None = None,
     ) -> None:
-        if not isinstance(plain, bool) or not isinstance(bfloat16, bool | None):
-            raise InputError("the backend's plain and bfloat16 must be true or false")
         self._name = model
-        self._device = _choose_device(device)
-        on_gpu = self._device.type == "cuda"
-        self._bfloat16 = on_gpu and torch.cuda.is_bf16_supported(False) if bfloat16 is None else bfloat16
-        self._fit = Fit("it was asked for") if plain else None
-        default_size = _MICRO_BATCH_TOKENS[self._device.type]
-        self._micro_batch_tokens = require_count(
-            "micro_batch_tokens", default_size if micro_batch_tokens is None else micro_batch_tokens
+        self._options = Options(
+            bfloat16=bfloat16,
+            plain=plain,
+            micro_batch_tokens=micro_batch_tokens,
+            activation_checkpointing=activation_checkpointing,
         )
+        self._device = _choose_device(device)
+        self._bfloat16 = self._options.bfloat16_on(self._device)
+        self._plain = plain
         self._cache_tokens = None if cache_tokens is None else require_count("cache_tokens", cache_tokens)
         self._thread = ThreadPoolExecutor(1, "toolgym-model")
         self._models: list[LocalModel] = []
-        self._adapters: Adapters | None = None
 
     @property
     def description(self) -> str:
-        path = "plain" if self._fit and self._fit.obstacle else "tuned"
-        return f"{self._device}, {'bfloat16' if self._bfloat16 else 'float32'}, {path} path"
+        return f"{self._device}, {describe_path(self._bfloat16, self._plain)}"
 
-    async def open(self, lora: LoraParams | None = None) -> LocalModel:
-        return await asyncio.wrap_future(self._thread.submit(self._open, lora))
+    async def open(self, lora: LoraParams | None = None, *, value_head: bool = False) -> LocalModel:
+        def work() -> LocalModel:
+            pretrained, base = self._base
+            self._plain = bool(base.fit.obstacle)
+            return self._open(pretrained, base, lora, value_head)
+
+        return await asyncio.wrap_future(self._thread.submit(work))
+
+    async def reference(self, model: str) -> LocalModel:
+        return await asyncio.wrap_future(
+            self._thread.submit(lambda: self._open(*self._load(model), None, False))
+        )
 
     async def close(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)
@@ -76,38 +84,35 @@ class LocalBackend:
             model.engine.drop_cache()
             for request in model.engine.waiting:
                 request.fail(InfrastructureError("the backend was closed"))
-        self._models, self._adapters = [], None
+        self._models = []
         vars(self).pop("_base", None)
 
     @functools.cached_property
-    def _base(self) -> tuple[Pretrained, Network]:
-        return inspect_model(self._name), Network(load_module(self._name), self._device, self._bfloat16)
+    def _base(self) -> tuple[Pretrained, Base]:
+        return self._load(self._name)
 
-    def _open(self, lora: LoraParams | None) -> LocalModel:
-        if self._models and (lora is None or self._adapters is None):
-            raise InputError("a backend opens either its full weights, once, or any number of adapters")
-        pretrained, network = self._base
-        if self._fit is None:
-            self._fit = check_tuned_path(network)
-            if self._fit.obstacle:
-                logger.warning("%s takes the slower plain path, because %s.", self._name, self._fit.obstacle)
-        weights: Weights
-        if lora is None:
-            weights = FullWeights(network.module)
-        else:
-            require_count("rank", lora.rank)
-            self._adapters = self._adapters or Adapters(network.module, self._name)
-            weights = self._adapters.add(lora)
-        if self._fit.obstacle:
-            model = LocalModel(
-                pretrained, network, weights, PlainEngine(network), plain_logprobs, self._thread
-            )
-        else:
-            engine = TreeEngine(network, self._cache_tokens or self._default_cache_tokens(self._fit))
-            scorer = functools.partial(tree_logprobs, max_tokens=self._micro_batch_tokens)
-            model = LocalModel(pretrained, network, weights, engine, scorer, self._thread)
-        self._models.append(model)
-        return model
+    def _load(self, name: str) -> tuple[Pretrained, Base]:
+        pretrained = inspect_model(name)
+        network = Network(load_module(name).to(self._device), self._device, self._bfloat16)
+        fit = PLAIN_ON_REQUEST if self._options.plain else check_tuned_path(network)
+        warn_of_plain_path(name, fit)
+        if self._options.activation_checkpointing:
+            network.checkpoint_activations()
+        return pretrained, Base(name, network, fit)
+
+    def _open(
+        self, pretrained: Pretrained, base: Base, lora: LoraParams | None, value_head: bool
+    ) -> LocalModel:
+        network, plain = base.network, bool(base.fit.obstacle)
+        learner = Learner(network, base.open(lora), plain=plain, value_head=value_head)
+        engine = (
+            PlainEngine(network)
+            if plain
+            else TreeEngine(network, self._cache_tokens or self._default_cache_tokens(base.fit))
+        )
+        layout = Layout(None if plain else self._options.pass_tokens_on(self._device.type), value_head)
+        self._models.append(LocalModel(pretrained, layout, learner, engine, self._thread))
+        return self._models[-1]
 
     def _default_cache_tokens(self, fit: Fit) -> int:
         on_gpu = self._device.type == "cuda"

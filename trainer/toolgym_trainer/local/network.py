@@ -1,11 +1,13 @@
 """A stock transformers model, run the tuned way or the plain way."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from toolgym_trainer.local.tree import ATTENTION, TreeBatch
 
@@ -14,27 +16,41 @@ class Network:
     """The weights stay in float32, where small updates survive. `bfloat16` is for the arithmetic alone."""
 
     def __init__(self, module: Any, device: torch.device, bfloat16: bool) -> None:
-        self.module = module.to(device).eval()  # dropout would make the learner disagree with the sampler
+        self.module = module.eval()  # dropout would make the learner disagree with the sampler
         self.device = device
         self.bfloat16 = bfloat16
         self.vocabulary_size: int = module.get_input_embeddings().num_embeddings
+        self.state_width: int = module.get_output_embeddings().in_features
+
+    @property
+    def blocks(self) -> list[torch.nn.Module]:
+        """The repeated layers: the members of the largest list of modules."""
+        lists = (each for each in self.module.modules() if isinstance(each, torch.nn.ModuleList))
+        return list(max(lists, key=lambda each: sum(map(Tensor.numel, each.parameters())), default=()))
+
+    def checkpoint_activations(self) -> None:
+        """transformers' own switch needs training mode, and would recompute with the stock attention."""
+        for block in self.blocks:
+            block.forward = functools.partial(self._recomputed, block.forward)
+
+    @contextmanager
+    def final_states(self) -> Iterator[list[Tensor]]:
+        """Collect the (rows, width) input of the output layer, for each pass inside."""
+        states: list[Tensor] = []
+        layer = self.module.get_output_embeddings()
+        with layer.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0].squeeze(0))):
+            yield states
 
     def tree_logits(self, batch: TreeBatch, rows: Sequence[int] | Tensor) -> Tensor:
         """(rows, vocabulary): the logits after the chosen rows, and no others."""
-        config = self.module.config
-        stock_attention = config._attn_implementation
-        config._attn_implementation = ATTENTION
-        try:
-            with self._autocast():
-                output = self.module(
-                    input_ids=batch.tokens,
-                    position_ids=batch.positions,
-                    use_cache=False,
-                    logits_to_keep=torch.as_tensor(rows, device=self.device),
-                    tree=batch,
-                )
-        finally:
-            config._attn_implementation = stock_attention
+        with self._attention(ATTENTION), self._autocast():
+            output = self.module(
+                input_ids=batch.tokens,
+                position_ids=batch.positions,
+                use_cache=False,
+                logits_to_keep=torch.as_tensor(rows, device=self.device),
+                tree=batch,
+            )
         logits: Tensor = output.logits.squeeze(0).float()
         return logits
 
@@ -56,6 +72,26 @@ class Network:
                 input_ids=unread, use_cache=True, **({} if cache is None else {"cache": cache})
             )
         return output.logits[0, -1].float(), output.get("cache")
+
+    def _recomputed(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*arguments, **keywords)
+        attention = self.module.config._attn_implementation
+
+        def run(*arguments: Any) -> Any:
+            with self._attention(attention):
+                return forward(*arguments, **keywords)
+
+        return checkpoint(run, *arguments, use_reentrant=False)
+
+    @contextmanager
+    def _attention(self, name: str) -> Iterator[None]:
+        config = self.module.config
+        before, config._attn_implementation = config._attn_implementation, name
+        try:
+            yield
+        finally:
+            config._attn_implementation = before
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)

@@ -1,53 +1,66 @@
-"""AdamW, with its settings given at each step and its state in safetensors."""
+"""AdamW, with its settings given at each step."""
 
 import math
-from pathlib import Path
+from collections.abc import Mapping
 
 import torch
-from safetensors.torch import load_file, save_file
+from torch import Tensor
 from torch.nn import Parameter
 
 from toolgym.errors import InfrastructureError, InputError
 from toolgym_trainer.backend import AdamParams
+from toolgym_trainer.local.shards import assign, whole
 
 
 class Optimizer:
-    def __init__(self, parameters: dict[str, Parameter]) -> None:
-        self._parameters = parameters
-        self._adam = torch.optim.AdamW(parameters.values(), fused=True)
+    """The value head is a group apart: it has its own rate, and is never sharded."""
+
+    def __init__(self, weights: Mapping[str, Parameter], value_head: Mapping[str, Parameter]) -> None:
+        self.parameters = {**weights, **value_head}
+        groups = [{"params": [*each.values()]} for each in (weights, value_head) if each]
+        self._adam = torch.optim.AdamW(groups, fused=True)
 
     def step(self, adam: AdamParams) -> float:
         """Apply and clear the gradients, and return their norm. One that is not finite changes nothing."""
-        parameters = list(self._parameters.values())
+        groups = self._adam.param_groups
         try:
-            norm = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
+            norm = math.hypot(*(_gradient_norm(group["params"]) for group in groups))
             if not math.isfinite(norm):
                 raise InfrastructureError("the gradient is not finite, so the weights were left as they were")
-            if 0 < adam.grad_clip_norm < norm:
-                torch.nn.utils.clip_grads_with_norm_(parameters, adam.grad_clip_norm, norm)
-            self._adam.param_groups[0].update(
-                lr=adam.learning_rate,
-                betas=(adam.beta1, adam.beta2),
-                eps=adam.eps,
-                weight_decay=adam.weight_decay,
-            )
+            for group, rate in zip(groups, (adam.learning_rate, adam.value_learning_rate), strict=False):
+                if 0 < adam.grad_clip_norm < norm:
+                    torch.nn.utils.clip_grads_with_norm_(
+                        group["params"], adam.grad_clip_norm, torch.tensor(norm)
+                    )
+                group.update(
+                    lr=rate, betas=(adam.beta1, adam.beta2), eps=adam.eps, weight_decay=adam.weight_decay
+                )
             self._adam.step()
         finally:
             self._adam.zero_grad()
-        return float(norm)
+        return norm
 
-    def reset(self) -> None:
+    def state(self) -> dict[str, Tensor]:
+        named = ((name, self._adam.state.get(parameter, {})) for name, parameter in self.parameters.items())
+        return {f"{name}/{key}": value for name, state in named for key, value in state.items()}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Take whole tensors, by the names of `state()`. With none, start afresh."""
         self._adam.zero_grad()
         self._adam.state.clear()
-
-    def save(self, path: Path) -> None:
-        named = ((name, self._adam.state.get(parameter, {})) for name, parameter in self._parameters.items())
-        save_file({f"{name}/{key}": value for name, state in named for key, value in state.items()}, path)
-
-    def load(self, path: Path) -> None:
-        for entry, value in load_file(path).items():
+        for entry, value in state.items():
             name, _, key = entry.rpartition("/")
-            if name not in self._parameters:
-                raise InputError(f"{path} holds the state of {name}, which this model lacks")
-            parameter = self._parameters[name]
-            self._adam.state[parameter][key] = value.to(parameter.device, copy=True)
+            if name not in self.parameters:
+                raise InputError(f"the optimizer's state is of {name}, which this model lacks")
+            parameter = self.parameters[name]
+            self._adam.state[parameter][key] = (
+                value.to(parameter.device, copy=True)
+                if key == "step"
+                else assign(torch.empty_like(parameter), value)
+            )
+
+
+def _gradient_norm(parameters: list[Parameter]) -> float:
+    return float(
+        whole(torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None]))
+    )

@@ -1,7 +1,6 @@
 """The learner's logprobs: over prefix trees, and the plain twin that runs one sequence at a time."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -12,30 +11,31 @@ from toolgym_trainer.backend import Datum
 from toolgym_trainer.local.network import Network, tempered_logprobs
 from toolgym_trainer.local.tree import Run, Slots, TreeBatch, common_length
 
-# The logprobs of one forward pass, by the datum's place in the caller's list.
-Piece = dict[int, Tensor]
+# For every position of every datum in turn: its logprob, and its row among the output layer's inputs.
+Scores = tuple[Tensor, list[int]]
 
 
-def plain_logprobs(network: Network, data: Sequence[Datum], temperature: float) -> Iterator[Piece]:
-    for number, datum in enumerate(data):
-        if len(datum.positions):
-            logits = network.plain_logits(_read(datum))[[position - 1 for position in datum.positions]]
-            yield {number: tempered_logprobs(logits, temperature)[range(len(logits)), _targets(datum)]}
+def plain_logprobs(network: Network, data: Sequence[Datum], temperature: float) -> Scores:
+    (datum,) = data
+    rows = [position - 1 for position in datum.positions]
+    logits = network.plain_logits(tokens_read(datum))[rows]
+    return tempered_logprobs(logits, temperature)[range(len(rows)), _targets(datum)], rows
 
 
-def tree_logprobs(
-    network: Network, data: Sequence[Datum], temperature: float, max_tokens: int
-) -> Iterator[Piece]:
-    """Compute what sequences share once, in trees of at most `max_tokens` or of one longer sequence."""
-    for tree in _trees(data, max_tokens):
-        numbers = list(tree.paths)
-        scored = [tree.paths[number][np.asarray(data[number].positions) - 1] for number in numbers]
-        rows, places = np.unique(np.concatenate(scored), return_inverse=True)
-        logits = network.tree_logits(TreeBatch(tree.runs, network.device), torch.from_numpy(rows))
-        targets = [target for number in numbers for target in _targets(data[number])]
-        logprobs = tempered_logprobs(logits, temperature)[places.tolist(), targets]
-        del logits  # the largest tensor of the pass, and not needed for the backward one
-        yield dict(zip(numbers, logprobs.split([len(each) for each in scored]), strict=True))
+def tree_logprobs(network: Network, data: Sequence[Datum], temperature: float) -> Scores:
+    """Compute once what neighbours share, which is most when the data are sorted."""
+    runs, paths = _tree(data)
+    scored = [path[np.asarray(datum.positions) - 1] for datum, path in zip(data, paths, strict=True)]
+    rows, places = np.unique(np.concatenate(scored), return_inverse=True)
+    logits = network.tree_logits(TreeBatch(runs, network.device), torch.from_numpy(rows))
+    targets = [target for datum in data for target in _targets(datum)]
+    return tempered_logprobs(logits, temperature)[places.tolist(), targets], places.tolist()
+
+
+def check_prompt(prompt: Sequence[int], max_tokens: int, vocabulary_size: int, context: int) -> None:
+    check_tokens(prompt, "the prompt", vocabulary_size, context)
+    if len(prompt) + max_tokens > context:
+        raise InputError(f"{len(prompt)} prompt tokens and {max_tokens} more exceed the context of {context}")
 
 
 def check_datum(datum: Datum, name: str, inputs: Collection[str], vocabulary_size: int, context: int) -> None:
@@ -62,36 +62,23 @@ def check_tokens(tokens: Sequence[int], name: str, vocabulary_size: int, context
         raise InputError(f"{name} has a token outside the vocabulary of {vocabulary_size}")
 
 
-@dataclass
-class _Tree:
-    runs: list[Run]
-    paths: dict[int, Slots]
-    size: int = 0
-
-
-def _trees(data: Sequence[Datum], max_tokens: int) -> Iterator[_Tree]:
-    """In sorted order, a sequence shares the most with the one just before it."""
-    sequences = sorted((_read(datum), number) for number, datum in enumerate(data) if len(datum.positions))
-    tree = _Tree([], {})
+def _tree(data: Sequence[Datum]) -> tuple[list[Run], list[Slots]]:
+    runs, paths, size = [], [], 0
     previous = path = np.empty(0, np.int64)
-    for tokens, number in sequences:
+    for datum in data:
+        tokens = tokens_read(datum)
         current = np.asarray(tokens)
         shared = common_length(previous, current)
-        if tree.size and shared < len(tokens) and tree.size + len(tokens) - shared > max_tokens:
-            yield tree
-            tree, shared = _Tree([], {}), 0
         new = tokens[shared:]
-        path = np.concatenate([path[:shared], np.arange(tree.size, tree.size + len(new))])
+        path = np.concatenate([path[:shared], np.arange(size, size + len(new))])
         if new:
-            tree.runs.append(Run(new, path))
-        tree.paths[number] = path
-        tree.size += len(new)
-        previous = current
-    if tree.size:
-        yield tree
+            runs.append(Run(new, path))
+        paths.append(path)
+        size, previous = size + len(new), current
+    return runs, paths
 
 
-def _read(datum: Datum) -> list[int]:
+def tokens_read(datum: Datum) -> list[int]:
     """Tokens from the last scored position on cannot change any score."""
     return list(datum.tokens[: max(datum.positions)])
 

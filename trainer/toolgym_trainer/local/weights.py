@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 from torch.nn import Parameter
 from transformers import AutoModelForCausalLM
 
@@ -12,7 +13,7 @@ from toolgym.errors import InputError
 from toolgym_trainer.backend import LoraParams
 from toolgym_trainer.pretrained import adapter_base, loading
 
-_ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
 
 
 class Weights(Protocol):
@@ -21,18 +22,21 @@ class Weights(Protocol):
     def activate(self) -> None:
         """Make the network compute with these weights."""
 
-    def save(self, folder: Path) -> None: ...
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors, by the names that `write` takes and `read` gives."""
 
-    def load(self, folder: Path) -> None: ...
+    def write(self, folder: Path, tensors: dict[str, Tensor]) -> None: ...
+
+    def read(self, folder: Path) -> dict[str, Tensor]: ...
 
 
-def load_module(name: str) -> Any:
-    """Load a model in float32. An adapter's folder gives its base with the adapter merged in."""
+def load_module(name: str, dtype: torch.dtype | str = torch.float32) -> Any:
+    """An adapter's folder gives its base with the adapter merged in, in float32."""
     base = adapter_base(name)
     with loading(name):
         if base is None:
             loaded: Any = AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                name, dtype=dtype, trust_remote_code=False, output_loading_info=True
             )
             module, report = loaded
             if missing := report["missing_keys"]:
@@ -51,20 +55,22 @@ class FullWeights:
     def activate(self) -> None:
         pass
 
-    def save(self, folder: Path) -> None:
-        self._module.save_pretrained(folder)
+    def state(self) -> dict[str, Tensor]:
+        return dict(self._module.state_dict(keep_vars=True))
 
-    def load(self, folder: Path) -> None:
-        saved = load_module(str(folder)).state_dict()
-        _check_shapes(folder, saved, self._module.state_dict())
-        self._module.load_state_dict(saved)
+    def write(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+        self._module.save_pretrained(folder, state_dict=tensors)
+
+    def read(self, folder: Path) -> dict[str, Tensor]:
+        return dict(load_module(str(folder)).state_dict())
 
 
 class Adapters:
     """The adapters on one base, of which one is active at a time."""
 
-    def __init__(self, module: Any, base_name: str) -> None:
+    def __init__(self, module: Any, base_name: str, device: torch.device) -> None:
         self.module = module
+        self._device = device
         self.active: str | None = None
         self._base_name = str(Path(base_name).resolve()) if Path(base_name).is_dir() else base_name
         self.peft_model: Any = None
@@ -88,6 +94,9 @@ class Adapters:
             else:
                 self.peft_model.add_adapter(name, config)
         self.peft_model.peft_config[name].base_model_name_or_path = self._base_name
+        for key, layer in self.module.named_modules():
+            if key.endswith(f".{name}"):
+                layer.to(self._device)  # peft puts it beside the base's weight, which may be offloaded
         self.module.eval()
         self.active = None
         return Adapter(self, name)
@@ -108,21 +117,12 @@ class Adapter:
             self._adapters.peft_model.set_adapter(self._name)
             self._adapters.active = self._name
 
-    def save(self, folder: Path) -> None:
+    def state(self) -> dict[str, Tensor]:
+        return dict(self.parameters)
+
+    def write(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         self._adapters.peft_model.peft_config[self._name].save_pretrained(folder)
-        save_file({key: value.detach() for key, value in self.parameters.items()}, folder / _ADAPTER_FILE)
+        save_file(tensors, folder / ADAPTER_FILE)
 
-    def load(self, folder: Path) -> None:
-        with loading(str(folder)):
-            saved = load_file(folder / _ADAPTER_FILE)
-        _check_shapes(folder, saved, self.parameters)
-        with torch.no_grad():
-            for key, parameter in self.parameters.items():
-                parameter.copy_(saved[key])
-
-
-def _check_shapes(folder: Path, saved: dict[str, Any], expected: dict[str, Any]) -> None:
-    if {key: value.shape for key, value in saved.items()} != {
-        key: value.shape for key, value in expected.items()
-    }:
-        raise InputError(f"the weights in {folder} are of another shape than this model's")
+    def read(self, folder: Path) -> dict[str, Tensor]:
+        return load_file(folder / ADAPTER_FILE)

@@ -1,0 +1,97 @@
+"""Data, tasks and comparisons that the trainer's tests share. Other processes import it as `learning`."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from support import share_of_digits
+from toolgym import ChatEnv, Turn, register
+from toolgym_agent import load_episodes
+from toolgym_trainer import AdamParams, Datum
+
+TESTS = Path(__file__).parent
+
+
+class Talk(ChatEnv):
+    """Three turns, each paid for its digits. A turn takes `delay` seconds on average, with a long tail."""
+
+    def __init__(self, rows=5, delay=0.0, **kwargs):
+        super().__init__([{"question": f"Q{n}"} for n in range(rows)], max_turns=3, **kwargs)
+        self.delay = delay
+
+    def respond(self, response):
+        time.sleep(self.delay * random.lognormvariate(-0.5, 1))
+        return Turn("More.", share_of_digits(response, self.task))
+
+
+register("test/Talk-v0", Talk)
+register("test/Tied-v0", data=[{"question": "a"}, {"question": "b"}], verifier=lambda *_: 0.1)
+
+
+def family(seed=0, count=12, longest=30):
+    """Sequences that branch off one another, with duplicates and whole prefixes among them."""
+    rng = random.Random(seed)
+    sequences = [[rng.randrange(256) for _ in range(longest)]]
+    while len(sequences) < count:
+        parent = rng.choice(sequences)
+        sequences.append(
+            parent[: rng.randrange(len(parent) + 1)] + rng.choices(range(256), k=rng.randint(2, 20))
+        )
+    data = []
+    for tokens in [*sequences, sequences[1], sequences[0][:9]]:
+        positions = sorted(rng.sample(range(1, len(tokens)), max(len(tokens) // 3, 1)))
+        draws = {name: [rng.uniform(-1, 1) for _ in positions] for name in ("weights", "advantages")}
+        data.append(Datum(tokens, positions, {**draws, "logprobs": [rng.uniform(-7, -5) for _ in positions]}))
+    return data
+
+
+def flat(nested):
+    return [value for values in nested for value in values]
+
+
+async def step_and_read_gradients(model, folder):
+    """On any backend. With no momentum, Adam's first moment is the gradient."""
+    norm = await model.optim_step(AdamParams(learning_rate=1e-2, beta1=0, eps=1e-1))
+    await model.save(folder)
+    state = load_file(folder / "optimizer.safetensors")
+    return norm, {name: value for name, value in state.items() if name.endswith("/exp_avg")}
+
+
+def assert_alike(found, expected, share=2e-5):
+    largest = max(tensor.abs().max() for tensor in expected.values())
+    assert largest > 0
+    assert_close(found, expected, rtol=0, atol=share * largest)
+
+
+def metrics_of(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def steps_logged(folder):
+    path = folder / "metrics.jsonl"
+    return path.read_text().count("\n") if path.exists() else 0
+
+
+def episodes_of(folder):
+    return [load_episodes(path) for path in sorted(folder.glob("episodes/step-*.jsonl"))]
+
+
+def start_training(recipe, out, *arguments, launcher=()):
+    """The real command, in a process group of its own."""
+    (file := out.with_suffix(".yaml")).write_text(recipe.model_dump_json())
+    command = [sys.executable, *launcher, "-m", "toolgym_cli", "train", file, "--out", out, *arguments]
+    return subprocess.Popen(
+        command,
+        env=os.environ | {"PYTHONPATH": str(TESTS)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )

@@ -1,0 +1,1 @@
+"""From episodes to an update. The mathematics is in pure functions."""

@@ -1,0 +1,105 @@
+"""Saved episodes as the batches of supervised training."""
+
+import dataclasses
+import functools
+import glob
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+from toolgym.errors import InputError
+from toolgym_agent import Branch, Renderer, Sample, Trajectory, load_episodes
+from toolgym_agent.sampling import derive_seed
+from toolgym_trainer.feed import Batch, Position
+
+
+def read_demonstrations(pattern: str, min_reward: float | None) -> list[Trajectory]:
+    """Read a file, the files that a pattern matches, or a run's training episodes."""
+    path = Path(pattern).expanduser()
+    if path.is_dir():  # never a run's test episodes
+        files = [*path.glob("episodes/step-*.jsonl"), *path.glob("step-*.jsonl")]
+    else:
+        files = [path] if path.is_file() else [*map(Path, glob.glob(str(path)))]  # noqa: PTH207  it may be absolute
+    if not files:
+        raise InputError(f"algorithm.episodes: {pattern} holds no saved episodes")
+    episodes = [episode for file in sorted(files) for episode in load_episodes(file)]
+    kept = [
+        episode
+        for episode in episodes
+        if episode.reward is not None
+        and not episode.cut_off
+        and _replies(episode)
+        and (min_reward is None or episode.reward >= min_reward)
+    ]
+    if not kept:
+        raise InputError(
+            f"none of the {len(episodes)} episodes in {pattern} is whole "
+            f"and has algorithm.min_reward, {min_reward}"
+        )
+    return kept
+
+
+class Demonstrations:
+    """A feed that goes through the episodes in a new order each epoch."""
+
+    def __init__(
+        self,
+        episodes: Sequence[Trajectory],
+        renderer: Renderer,
+        context_length: int,
+        size: int,
+        seed: int,
+        position: Position,
+    ) -> None:
+        self.position = position
+        self._episodes = [_in_tokens(episode, renderer) for episode in episodes]
+        self._size = size
+        self._seed = seed
+        self._order = functools.lru_cache(maxsize=2)(self._shuffled)
+        longest = max(len(branch.tokens) for episode in self._episodes for branch in episode.branches)
+        if longest > context_length:
+            raise InputError(
+                f"a saved episode takes {longest} tokens, and the model's context is {context_length}"
+            )
+
+    async def next_batch(self) -> Batch:
+        places = (divmod(self.position.drawn + offset, len(self._episodes)) for offset in range(self._size))
+        chosen = [self._order(epoch)[place] for epoch, place in places]
+        episodes = [dataclasses.replace(episode, group=group) for group, episode in enumerate(chosen)]
+        return Batch(episodes, episodes)
+
+    def step_done(self) -> None:
+        self.position = Position(self.position.drawn + self._size)
+
+    async def close(self) -> None:
+        pass
+
+    def _shuffled(self, epoch: int) -> list[Trajectory]:
+        return random.Random(derive_seed(self._seed, "demonstrations", epoch)).sample(
+            self._episodes, len(self._episodes)
+        )
+
+
+def _in_tokens(episode: Trajectory, renderer: Renderer) -> Trajectory:
+    """Keep the sampled tokens if they are this model's. Otherwise spell the messages with its template."""
+    prompt = renderer.prompt(episode.messages[: episode.opening], episode.tools)
+    if episode.branches and episode.branches[0].tokens[: len(prompt)] == prompt:
+        branches = [
+            Branch(branch.tokens, branch.positions, turns=branch.turns) for branch in episode.branches
+        ]
+        return dataclasses.replace(episode, branches=branches)
+    spelled = dataclasses.replace(episode, branches=[], rewards=[])
+    for place in _replies(episode):
+        if spelled.branches:
+            prompt = renderer.next_prompt(
+                spelled.branches[-1].tokens, episode.messages[:place], episode.tools
+            )
+        reply = renderer.reply(episode.messages[: place + 1], episode.tools)
+        spelled.add_tokens(prompt, Sample(reply, [], [], cut_off=False))
+        spelled.rewards.append(0.0)  # which counts the turn
+    return dataclasses.replace(spelled, rewards=episode.rewards)
+
+
+def _replies(episode: Trajectory) -> list[int]:
+    after_opening = enumerate(episode.messages[episode.opening :], episode.opening)
+    return [place for place, message in after_opening if message["role"] == "assistant"]

@@ -1,0 +1,125 @@
+"""Opening what a recipe names, and joining it into a run. All that can be checked is, before weights load."""
+
+import functools
+from contextlib import AsyncExitStack
+
+from toolgym.errors import InputError
+from toolgym_agent import TokenPolicy
+from toolgym_agent.sampling import derive_seed
+from toolgym_trainer.algorithms.advantages import ESTIMATORS
+from toolgym_trainer.algorithms.demonstrations import Demonstrations, read_demonstrations
+from toolgym_trainer.algorithms.update import LOSS_INPUTS, Updater
+from toolgym_trainer.backend import Backend, LoraParams, Scorer, make_backend
+from toolgym_trainer.feed import Feed, Pace, Position, RolloutFeed
+from toolgym_trainer.loop import Run
+from toolgym_trainer.losses import bind_loss
+from toolgym_trainer.monitor import Monitor
+from toolgym_trainer.naming import find_function
+from toolgym_trainer.playing import Players
+from toolgym_trainer.preflight import check_plan
+from toolgym_trainer.pretrained import Pretrained, inspect_model
+from toolgym_trainer.recipe import Recipe
+from toolgym_trainer.run_folder import RunFolder, model_location
+from toolgym_trainer.settings import AlgorithmSettings
+from toolgym_trainer.stopping import Stop
+from toolgym_trainer.task_plan import TaskPlan
+from toolgym_trainer.vllm.model import VllmModel, check_vllm_settings, make_replicas
+
+
+async def assemble(
+    stack: AsyncExitStack, recipe: Recipe, plan: TaskPlan, folder: RunFolder, monitor: Monitor, stop: Stop
+) -> tuple[Run, str]:
+    """Return the run at its last checkpoint, and a description of what it runs on."""
+    location, algorithm, sampler = model_location(recipe.model), recipe.algorithm, recipe.sampler
+    lora = LoraParams(**dict(recipe.lora), seed=derive_seed(recipe.seed, "lora")) if recipe.lora else None
+    backend = make_backend(recipe.backend.name, location, recipe.backend.kwargs)
+    stack.push_async_callback(backend.close)
+    pretrained = inspect_model(location)
+    renderer, context_length = pretrained.renderer(recipe.template_kwargs), pretrained.context_length
+    _check_algorithm(algorithm, pretrained)
+    if sampler.name == "vllm":
+        check_vllm_settings(sampler, location, lora)
+    check_plan(plan, recipe.steps, renderer, context_length)
+    steps_done = folder.checkpoints.last
+    position = folder.checkpoints.position(steps_done) if steps_done else Position()
+    feed: Feed | None = None
+    if algorithm.episodes:
+        saved, size = (
+            read_demonstrations(algorithm.episodes, algorithm.min_reward),
+            recipe.tasks_per_step * recipe.group_size,
+        )
+        feed = Demonstrations(saved, renderer, context_length, size, recipe.seed, position)
+
+    model = await (
+        backend.open(lora, value_head=True) if algorithm.advantages == "gae" else backend.open(lora)
+    )
+    if steps_done:
+        await model.load(folder.checkpoints.path(steps_done))
+    updater_of = functools.partial(
+        Updater, recipe, reference=await _open_reference(backend, recipe, location)
+    )
+    description = backend.description
+    if sampler.name == "vllm":
+        replicas = make_replicas(sampler, location, lora, folder.logs)
+        served = VllmModel(model, replicas, pretrained, sampler, folder.scratch, is_adapter=lora is not None)
+        model = await stack.enter_async_context(served.serving())
+        description += f"; {len(replicas)} vLLM replica{'s' * (len(replicas) > 1)}"
+        if served.context_length < context_length:
+            check_plan(plan, recipe.steps, renderer, context_length := served.context_length)
+
+    policy_at = functools.partial(TokenPolicy, model, renderer, context_length=context_length)
+    players = Players(plan, policy_at(temperature=recipe.temperature), recipe.group_size, monitor.on_episode)
+    feed = feed or RolloutFeed(players.play_group, _pace(recipe), steps_done, position)
+    stack.push_async_callback(feed.close)
+    run = Run(
+        recipe=recipe,
+        folder=folder,
+        model=model,
+        feed=feed,
+        updater=updater_of(model),
+        players=players,
+        test_policy=policy_at(temperature=recipe.eval.temperature),
+        test_count=plan.test_count,
+        monitor=monitor,
+        stop=stop,
+        steps_done=steps_done,
+    )
+    return run, description
+
+
+def _pace(recipe: Recipe) -> Pace:
+    return Pace(
+        groups=recipe.tasks_per_step,
+        steps=recipe.steps,
+        staleness=recipe.rollout.staleness,
+        lookahead=recipe.rollout.batches_ahead,
+        refill=recipe.algorithm.refill,
+    )
+
+
+def _check_algorithm(algorithm: AlgorithmSettings, student: Pretrained) -> None:
+    if algorithm.advantages not in ("gae", "zero", "one"):
+        find_function("advantage estimator", algorithm.advantages, ESTIMATORS)
+    inputs = set(bind_loss(algorithm.loss, algorithm.loss_settings)[1])
+    offered = set(LOSS_INPUTS) - ({"logprobs"} if algorithm.episodes else set())
+    if unknown := inputs - offered:
+        raise InputError(
+            f"the loss {algorithm.loss} takes {min(unknown)}, and this run has {', '.join(sorted(offered))}"
+        )
+    if "advantages" not in inputs and algorithm.advantages != "one":
+        raise InputError(f"the loss {algorithm.loss} takes no advantages, so it would ignore the rewards")
+    if algorithm.reference:
+        reference = inspect_model(model_location(algorithm.reference))
+        if not student.tokenizer.get_vocab().items() <= reference.tokenizer.get_vocab().items():
+            raise InputError(
+                f"{algorithm.reference} has another vocabulary, so it cannot score the model's tokens"
+            )
+
+
+async def _open_reference(backend: Backend, recipe: Recipe, location: str) -> Scorer | None:
+    algorithm = recipe.algorithm
+    if not algorithm.kl:
+        return None
+    if recipe.lora and not algorithm.reference:
+        return await backend.open(LoraParams(rank=1))  # a new adapter changes nothing, and shares the base
+    return await backend.reference(model_location(algorithm.reference or location))

@@ -1,0 +1,1 @@
+"""What runs on Ray. It is imported only once a recipe asks for it."""

@@ -1,0 +1,48 @@
+"""This process's one connection to Ray."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from toolgym.errors import InfrastructureError, describe
+from toolgym_trainer.children import import_path
+from toolgym_trainer.extra import require_extra
+
+
+@contextmanager
+def connected(address: str | None = None) -> Iterator[None]:
+    """Use the caller's connection if there is one. With no address, Ray finds a cluster or starts one."""
+    require_extra("ray", "running on Ray", ["ray"])
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        ray.init(address, include_dashboard=False, logging_level=logging.WARNING)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InfrastructureError(
+            f"cannot reach Ray at {address or 'its default address'}: {describe(error)}"
+        ) from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def actor_options(**options: Any) -> dict[str, Any]:
+    return {"runtime_env": {"env_vars": import_path() | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}}, **options}
+
+
+def enter_folder(folder: Path) -> None:
+    """A recipe's relative paths mean the same in an actor, on any node that has the folder."""
+    if folder.is_dir():
+        os.chdir(folder)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

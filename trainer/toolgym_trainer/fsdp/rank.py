@@ -1,0 +1,118 @@
+"""What one rank holds and does, however it was started."""
+
+import logging
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from toolgym.errors import ToolgymError, describe
+from toolgym_trainer.backend import AdamParams, Datum, LoraParams
+from toolgym_trainer.local.base import PLAIN_ON_REQUEST, Base
+from toolgym_trainer.local.learner import Learner
+from toolgym_trainer.local.network import Network
+from toolgym_trainer.local.options import Options
+from toolgym_trainer.local.passes import Objective, PassOutput
+from toolgym_trainer.local.self_check import Fit, check_tuned_path
+from toolgym_trainer.local.weights import load_module
+
+logger = logging.getLogger(__name__)
+
+Call = tuple[str, tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class Reply:
+    """After a `refusal`, an error of ours, the ranks are still in step. After a `crash` they are not."""
+
+    result: Any = None
+    refusal: ToolgymError | None = None
+    crash: str | None = None
+
+
+class Rank:
+    def __init__(self) -> None:
+        self._device = torch.device("cpu")
+        self._bases: list[Base] = []
+        self._learners: list[Learner] = []
+
+    def handle(self, call: Call) -> Reply:
+        method, arguments = call
+        try:
+            return Reply(getattr(self, method)(*arguments))
+        except ToolgymError as error:
+            return Reply(refusal=error)
+        except Exception as error:
+            logger.debug("A rank failed.", exc_info=True)
+            return Reply(crash=describe(error))
+
+    def join(self, meeting: str, rank: int, size: int, device: str, seconds: float) -> None:
+        self._device = torch.device(device)
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(self._device)
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"  # offloaded gradients are on the CPU
+        dist.init_process_group(backend, meeting, timedelta(seconds=seconds), size, rank)
+
+    def load(self, name: str, options: Options, offload: bool) -> tuple[int, Fit, bool]:
+        """Return the base's number, its path, and whether it computes in bfloat16."""
+        first = dist.get_rank() == 0
+        # The others keep the file's own precision, so that they share its pages until they take their shards.
+        module = load_module(name, torch.float32 if first else "auto")
+        fits = [PLAIN_ON_REQUEST]
+        if first and not options.plain:
+            fits = [check_tuned_path(Network(module, torch.device("cpu"), bfloat16=False))]
+        dist.broadcast_object_list(fits)
+        network = Network(module, self._device, options.bfloat16_on(self._device))
+        if options.activation_checkpointing:
+            network.checkpoint_activations()
+        _shard(network, offload)
+        self._bases.append(Base(name, network, fits[0]))
+        return len(self._bases) - 1, fits[0], network.bfloat16
+
+    def open(self, number: int, lora: LoraParams | None, value_head: bool) -> int:
+        base = self._bases[number]
+        place = {"rank": dist.get_rank(), "ranks": dist.get_world_size()}
+        plain = bool(base.fit.obstacle)
+        self._learners.append(
+            Learner(base.network, base.open(lora), plain=plain, value_head=value_head, **place)
+        )
+        return len(self._learners) - 1
+
+    def run_pass(self, number: int, data: list[Datum], objective: Objective) -> PassOutput:
+        return self._learners[number].run_pass(data, objective)
+
+    def on_learner(self, number: int, method: str, *arguments: Any) -> Any:
+        if method == "step":
+            return self._step(self._learners[number], *arguments)
+        return getattr(self._learners[number], method)(*arguments)
+
+    def _step(self, learner: Learner, adam: AdamParams) -> float:
+        """Adapters and value heads are small, so every rank has them whole, and FSDP does not know them."""
+        gradients = [each.grad for each in learner.optimizer.parameters.values()]
+        if own := [each for each in gradients if each is not None and not isinstance(each, DTensor)]:
+            flat = torch.cat([each.flatten() for each in own]) / dist.get_world_size()
+            dist.all_reduce(flat)
+            for gradient, mean in zip(own, flat.split([each.numel() for each in own]), strict=True):
+                gradient.copy_(mean.view_as(gradient))
+        return learner.step(adam)
+
+
+def _shard(network: Network, offload: bool) -> None:
+    """The shards, which the optimizer steps, stay in float32. Only the gathered copies are in bfloat16."""
+    device = network.device
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    precision = MixedPrecisionPolicy(torch.bfloat16 if network.bfloat16 else None, reduce_dtype=torch.float32)
+    for module in (*network.blocks, network.module):
+        fully_shard(
+            module.float(),
+            mesh=mesh,
+            reshard_after_forward=True,  # or a pass with no backward leaves a copy that an update would miss
+            mp_policy=precision,
+            offload_policy=CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else OffloadPolicy(),
+        )

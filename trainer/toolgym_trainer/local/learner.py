@@ -1,0 +1,133 @@
+"""Scoring data and stepping one set of weights: the same code on one device and on each of many ranks."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from toolgym.errors import InputError
+from toolgym_trainer.backend import AdamParams, Datum
+from toolgym_trainer.local.network import Network
+from toolgym_trainer.local.optimizer import Optimizer
+from toolgym_trainer.local.passes import Objective, PassOutput
+from toolgym_trainer.local.scoring import plain_logprobs, tree_logprobs
+from toolgym_trainer.local.shards import assign, gathered
+from toolgym_trainer.local.value_head import ValueHead
+from toolgym_trainer.local.weights import Weights
+from toolgym_trainer.losses import bind_loss, value_loss
+from toolgym_trainer.pretrained import loading, saving
+from toolgym_trainer.vllm.transfer import Route, WeightSenders
+
+OPTIMIZER_FILE = "optimizer.safetensors"
+_VALUE_HEAD_FILE = "value_head.pt"  # vLLM would read any safetensors file as the model's
+_FILLER = Datum([0, 0], [1])
+
+
+class Learner:
+    """With several ranks, each must make the same calls in the same order. Rank 0 writes the files."""
+
+    def __init__(
+        self,
+        network: Network,
+        weights: Weights,
+        *,
+        plain: bool,
+        value_head: bool,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        self.weights = weights
+        self._network = network
+        self._score = plain_logprobs if plain else tree_logprobs
+        self._value_head = ValueHead(network.state_width, network.device) if value_head else None
+        self._head_parameters = self._value_head.parameters if self._value_head else {}
+        self.optimizer = Optimizer(weights.parameters, self._head_parameters)
+        self._rank = rank
+        self._ranks = ranks
+        self._senders = WeightSenders(network.module, network.bfloat16, rank)
+
+    def run_pass(self, data: Sequence[Datum], objective: Objective) -> PassOutput:
+        """With no data it runs on a filler, since the other ranks need this one's shards."""
+        self.weights.activate()
+        scored = data or [_FILLER]
+        sizes = [len(datum.positions) for datum in scored]
+        with torch.set_grad_enabled(objective.loss is not None), self._network.final_states() as states:
+            logprobs, rows = self._score(self._network, scored, objective.temperature)
+            values = self._value_head(states[0][rows]) if self._value_head else torch.zeros_like(logprobs)
+            outputs = list(zip(data, logprobs.split(sizes), values.split(sizes), strict=False))
+            loss = 0 * (logprobs.sum() + values.sum())  # so that every rank has every gradient
+            if objective.loss is not None:
+                loss = loss + _summed_loss(outputs, objective.loss, objective.settings)
+                (loss * self._ranks).backward()  # ranks' gradients are averaged
+        return PassOutput(
+            loss.item(), [each.tolist() for _, each, _ in outputs], [each.tolist() for _, _, each in outputs]
+        )
+
+    def step(self, adam: AdamParams) -> float:
+        return self.optimizer.step(adam)
+
+    def whole_weights(self) -> dict[str, Tensor]:
+        return gathered(self.weights.state(), keep=self._rank == 0)
+
+    def set_weights(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, target in self.weights.state().items():
+            assign(target, tensors[name])
+
+    def send_weights(self, route: Route) -> None:
+        self._senders.send(route)
+
+    def save_weights(self, folder: Path) -> None:
+        tensors = self.whole_weights()
+        if self._rank == 0:
+            if not folder.is_dir():
+                raise InputError(
+                    f"rank 0 cannot see {folder}: it must be on a file system that the nodes share"
+                )
+            with saving(folder):
+                self.weights.write(folder, tensors)
+                if self._value_head:
+                    torch.save(gathered(self._head_parameters, keep=True), folder / _VALUE_HEAD_FILE)
+
+    def save_optimizer(self, folder: Path) -> None:
+        tensors = gathered(self.optimizer.state(), keep=self._rank == 0)
+        if self._rank == 0:
+            with saving(folder):
+                save_file(tensors, folder / OPTIMIZER_FILE)
+
+    def load(self, folder: Path, optimizer: bool) -> None:
+        """Everything is read before anything changes."""
+        with loading(str(folder)):
+            tensors = self.weights.read(folder)
+            state = load_file(folder / OPTIMIZER_FILE) if optimizer else {}
+            head = torch.load(folder / _VALUE_HEAD_FILE, weights_only=True) if self._value_head else {}
+        if _shapes(tensors) != _shapes(self.weights.state()):
+            raise InputError(f"the weights in {folder} are of another shape than this model's")
+        self.set_weights(tensors)
+        for name, value in head.items():
+            assign(self._head_parameters[name], value)
+        self.optimizer.restore(state)
+
+
+def _summed_loss(
+    outputs: list[tuple[Datum, Tensor, Tensor]], name: str, settings: Mapping[str, float]
+) -> Tensor | int:
+    loss_of, names = bind_loss(name, settings)
+    losses = []
+    for datum, logprobs, values in outputs:
+        inputs = {key: logprobs.new_tensor(datum.inputs[key]) for key in names}
+        if datum.on_policy and "logprobs" in inputs:
+            inputs["logprobs"] = logprobs.detach()
+        losses.append(loss_of(logprobs, **inputs))
+        if "returns" in datum.inputs:
+            losses.append(
+                value_loss(
+                    values, *(values.new_tensor(datum.inputs[key]) for key in ("returns", "value_weights"))
+                )
+            )
+    return sum(losses)
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}

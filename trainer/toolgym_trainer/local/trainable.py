@@ -1,0 +1,136 @@
+"""What a model does alike, wherever its learner runs: checking data, cutting it, and its folder's layout."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from toolgym.errors import InputError
+from toolgym_agent.sampling import check_temperature
+from toolgym_trainer.backend import AdamParams, Datum, LossOutput
+from toolgym_trainer.local.learner import OPTIMIZER_FILE
+from toolgym_trainer.local.passes import Objective, PassOutput, plan_passes
+from toolgym_trainer.local.scoring import check_datum
+from toolgym_trainer.losses import bind_loss
+from toolgym_trainer.pretrained import Pretrained, loading, saving
+from toolgym_trainer.vllm.transfer import Route
+
+FORMAT = 1
+STATE_FILE = "toolgym.json"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`pass_tokens` is None on the plain path."""
+
+    pass_tokens: int | None
+    value_head: bool
+    ranks: int = 1
+
+
+class TrainableModel(ABC):
+    def __init__(self, pretrained: Pretrained, layout: Layout) -> None:
+        self.version = 0
+        self._pretrained = pretrained
+        self._layout = layout
+
+    async def forward(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[list[float]]:
+        return (await self._score(data, Objective(temperature))).logprobs
+
+    async def values(self, data: Sequence[Datum]) -> list[list[float]]:
+        self._require_value_head()
+        return (await self._score(data, Objective())).values
+
+    async def forward_backward(
+        self,
+        data: Sequence[Datum],
+        loss: str,
+        settings: Mapping[str, float] | None = None,
+        *,
+        temperature: float = 1.0,
+    ) -> LossOutput:
+        output = await self._score(data, Objective(temperature, loss, dict(settings or {})))
+        return LossOutput(output.loss, output.logprobs)
+
+    async def optim_step(self, adam: AdamParams) -> float:
+        norm: float = await self._change_weights("step", adam)
+        return norm
+
+    async def save(self, folder: str | Path, *, optimizer: bool = True) -> None:
+        folder, version = _for_any_rank(folder), self.version
+        with saving(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        await self._call("save_weights", folder)
+        if optimizer:
+            await self._call("save_optimizer", folder)
+        with saving(folder):
+            self._pretrained.tokenizer.save_pretrained(folder)
+            (folder / STATE_FILE).write_text(json.dumps({"format": FORMAT, "version": version}))
+
+    async def load(self, folder: str | Path, *, optimizer: bool = True) -> None:
+        folder = _for_any_rank(folder)
+        with loading(str(folder)):
+            state = json.loads((folder / STATE_FILE).read_bytes())
+        if state.get("format") != FORMAT:
+            raise InputError(f"{folder} has format {state.get('format')!r}, and this toolgym reads {FORMAT}")
+        if optimizer and not (folder / OPTIMIZER_FILE).is_file():
+            raise InputError(f"{folder} was saved without its optimizer")
+        await self._change_weights("load", folder, optimizer, version=state["version"])
+
+    async def send_weights(self, route: Route) -> None:
+        """Hand the full weights to a vLLM server, from GPU to GPU."""
+        await self._call("send_weights", route)
+
+    @abstractmethod
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the `Learner` on every rank, and return rank 0's result."""
+
+    @abstractmethod
+    async def _change_weights(self, method: str, *arguments: Any, version: int | None = None) -> Any:
+        """Like `_call`, and then let sampling see the new weights: as `version`, by default the next."""
+
+    @abstractmethod
+    async def _run_rounds(
+        self, rounds: list[list[list[Datum]]], objective: Objective
+    ) -> list[list[PassOutput]]:
+        """Both lists are by round and then by rank."""
+
+    async def _score(self, data: Sequence[Datum], objective: Objective) -> PassOutput:
+        self._check(data, objective)
+        plan = plan_passes(data, self._layout.pass_tokens, self._layout.ranks)
+        rounds = [[[data[number] for number in each.numbers] for each in passes] for passes in plan]
+        outputs = [output for each in await self._run_rounds(rounds, objective) for output in each]
+        whole = PassOutput(
+            sum((output.loss for output in outputs), 0.0), [[] for _ in data], [[] for _ in data]
+        )
+        for each, output in zip((each for passes in plan for each in passes), outputs, strict=True):
+            for number, logprobs, values in zip(each.numbers, output.logprobs, output.values, strict=True):
+                whole.logprobs[number], whole.values[number] = logprobs, values
+        return whole
+
+    def _check(self, data: Sequence[Datum], objective: Objective) -> None:
+        """Before any work, so that a bad datum leaves no part of a gradient behind."""
+        check_temperature(objective.temperature)
+        inputs = () if objective.loss is None else bind_loss(objective.loss, objective.settings)[1]
+        for number, datum in enumerate(data):
+            needed = [*inputs]
+            if objective.loss is not None and "returns" in datum.inputs:
+                self._require_value_head()
+                needed += ["returns", "value_weights"]
+            check_datum(
+                datum,
+                f"datum {number}",
+                needed,
+                self._pretrained.vocabulary_size,
+                self._pretrained.context_length,
+            )
+
+    def _require_value_head(self) -> None:
+        if not self._layout.value_head:
+            raise InputError("this model has no value head: open it with value_head=True")
+
+
+def _for_any_rank(folder: str | Path) -> Path:
+    return Path(folder).absolute()

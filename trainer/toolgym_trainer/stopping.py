@@ -1,0 +1,76 @@
+"""Ctrl-C and SIGTERM as a request to save and exit."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import threading
+import time
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+_REPEAT_SECONDS = 1  # a wrapper may pass on the Ctrl-C that the terminal has sent already
+
+
+class StoppedError(Exception):
+    """A stop was asked for."""
+
+
+class Stop:
+    """Only what is awaited through `unless_stopped` is cut short, so an update or a save runs to its end."""
+
+    def __init__(self) -> None:
+        self._signal: Future[int] = Future()
+        self._signal.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        self._since = 0.0
+        self._waiter: asyncio.Future[int] | None = None
+
+    def request(self, number: int, frame: object = None) -> None:
+        if not self._since:
+            self._since = time.monotonic()
+            threading.Thread(target=self._announce, args=(number,)).start()  # a handler must take no lock
+        elif number == signal.SIGINT and time.monotonic() > self._since + _REPEAT_SECONDS:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        numbers = (
+            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        )
+        before = {number: signal.signal(number, self.request) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    async def unless_stopped(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._since:
+            work.close()
+            raise StoppedError
+        self._waiter = self._waiter or asyncio.wrap_future(self._signal)
+        task = asyncio.create_task(work)
+        either: list[asyncio.Future[Any]] = [task, self._waiter]
+        try:
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+        # A signal to the whole process group may have broken the work first.
+        if task.cancelled() or (task.exception() and self._since):
+            raise StoppedError
+        return task.result()
+
+    def as_exit(self) -> BaseException:
+        """What ends the program as the signal would have."""
+        number = self._signal.result()
+        return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+    def _announce(self, number: int) -> None:
+        logger.warning("Stopping once the last step is saved. Ctrl-C again stops at once.")
+        self._signal.set_result(number)

@@ -1,0 +1,123 @@
+"""`train`: from a recipe to a run, and its end."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Coroutine, Mapping
+from concurrent import futures
+from contextlib import AsyncExitStack, ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from toolgym.errors import InputError
+from toolgym_trainer.backend import make_backend
+from toolgym_trainer.cluster.connection import connected
+from toolgym_trainer.extra import require_train_extra, torchrun_rank
+from toolgym_trainer.monitor import Monitor
+from toolgym_trainer.recipe import Recipe, load_recipe, validate_recipe
+from toolgym_trainer.run_folder import RunFolder
+from toolgym_trainer.stopping import Stop, StoppedError
+from toolgym_trainer.task_plan import TaskPlan, plan_tasks
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    recipe: Recipe | Mapping[str, Any] | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    resume: bool = False,
+    monitor: Monitor | None = None,
+) -> dict[str, Any]:
+    """Train, fill the run folder `out`, and return what its summary.json holds.
+
+    On Ctrl-C or SIGTERM it saves, and raises `KeyboardInterrupt` or `SystemExit`. Under torchrun, every
+    rank calls this, and all but the first return an empty dict.
+
+    Args:
+        recipe: The settings, a YAML file of them, or a shipped recipe's name.
+        resume: Continue the run in `out`, if there is one. Otherwise `out` must be new or empty.
+    """
+    if not isinstance(recipe, Recipe):
+        recipe = validate_recipe(recipe) if isinstance(recipe, Mapping) else load_recipe(recipe)
+    if torchrun_rank():
+        _serve_as_rank(recipe)
+        return {}
+    folder, stop = RunFolder(Path(out).expanduser()), Stop()
+    if resume and not folder.config.exists():
+        logger.warning("%s holds no run yet, so this one starts from the beginning.", folder.path)
+        resume = False
+    if not resume:
+        folder.check_unused()
+    with ExitStack() as stack:
+        stack.callback(folder.unlock)
+        plan = _open_tasks(stack, recipe)
+        (folder.check_resumable if resume else folder.create)(recipe, plan.fingerprint)
+        try:
+            return _run_to_end(_run(recipe, plan, folder, resume, monitor or Monitor(), stop), stop)
+        except StoppedError:
+            raise stop.as_exit() from None
+
+
+def _serve_as_rank(recipe: Recipe) -> None:
+    require_train_extra()
+    backend = make_backend(recipe.backend.name, recipe.model, recipe.backend.kwargs)
+    if not hasattr(backend, "serve"):
+        raise InputError(
+            f"the backend {recipe.backend.name} has no use for torchrun's ranks: set backend.name=fsdp"
+        )
+    backend.serve()
+
+
+def _open_tasks(stack: ExitStack, recipe: Recipe) -> TaskPlan:
+    workers = recipe.rollout.workers
+    if workers or recipe.ray_address or recipe.backend.kwargs.get("launcher") == "ray":
+        stack.enter_context(connected(recipe.ray_address))
+    if not workers:
+        return stack.enter_context(plan_tasks(recipe))
+    from toolgym_trainer.cluster.env_workers import EnvWorkers
+
+    return stack.enter_context(
+        plan_tasks(recipe, stack.enter_context(closing(EnvWorkers(workers))).slot_wrapper)
+    )
+
+
+def _run_to_end(work: Coroutine[Any, Any, dict[str, Any]], stop: Stop) -> dict[str, Any]:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # a notebook has a loop of its own on this thread
+        with futures.ThreadPoolExecutor(1) as thread:
+            running = thread.submit(lambda: asyncio.run(work))
+            try:
+                futures.wait([running])
+            except KeyboardInterrupt:
+                stop.request(signal.SIGINT)
+            return running.result()
+    return asyncio.run(work)
+
+
+async def _run(
+    recipe: Recipe, plan: TaskPlan, folder: RunFolder, resume: bool, monitor: Monitor, stop: Stop
+) -> dict[str, Any]:
+    async with AsyncExitStack() as stack:
+        try:
+            monitor.on_phase("loading", None)
+            require_train_extra()
+            from toolgym_trainer.assembly import assemble  # seconds of imports, so after the quick checks
+
+            run, description = await assemble(stack, recipe, plan, folder, monitor, stop)
+        except Exception:
+            if not resume:
+                folder.undo_create()
+            raise
+        if resume:
+            folder.rewind(recipe, plan.fingerprint)
+        names = ", ".join(source.name or source.settings.id for source in plan.sources)
+        with stop.listening():
+            monitor.on_start(f"{recipe.model} on {names} ({description})", run.steps_done, recipe.steps)
+            summary = await run.to_the_end() | {"backend": description}
+            folder.save_summary(summary)
+        return summary

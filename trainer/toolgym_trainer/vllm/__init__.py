@@ -1,0 +1,1 @@
+"""Sampling on vLLM servers, which follow the learner's weights."""

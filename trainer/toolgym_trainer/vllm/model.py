@@ -1,0 +1,158 @@
+"""A model that learns on a backend and samples on vLLM."""
+
+import asyncio
+import importlib.util
+import logging
+import shutil
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, cast
+
+from toolgym.errors import InputError
+from toolgym_agent import Sample, SamplingParams
+from toolgym_agent.player import all_of
+from toolgym_trainer.backend import AdamParams, LoraParams, Model
+from toolgym_trainer.local.scoring import check_prompt
+from toolgym_trainer.pretrained import Pretrained, adapter_base
+from toolgym_trainer.settings import SamplerSettings
+from toolgym_trainer.vllm.fleet import Fleet
+from toolgym_trainer.vllm.probes import PROBE_TEXT, Probe
+from toolgym_trainer.vllm.replica import TESTED_SERIES, Replica, ReplicaDownError
+from toolgym_trainer.vllm.server import Server, find_command
+from toolgym_trainer.vllm.transfer import Route
+
+logger = logging.getLogger(__name__)
+
+
+def check_vllm_settings(settings: SamplerSettings, model: str, lora: LoraParams | None) -> None:
+    if not settings.urls:
+        find_command(settings.command)
+    if lora and adapter_base(model):
+        raise InputError(f"vLLM cannot serve {model} as a base: merge it first, with toolgym export --merge")
+    if settings.sync != "files" and importlib.util.find_spec("vllm") is None:
+        raise InputError(
+            f"sampler.sync={settings.sync} needs vllm beside the trainer: install the [vllm] extra"
+        )
+
+
+def make_replicas(
+    settings: SamplerSettings, model: str, lora: LoraParams | None, logs: Path
+) -> list[Replica]:
+    if settings.urls:
+        return [Replica(settings, url) for url in settings.urls]
+    while base := adapter_base(model):  # the merged weights follow, as any later ones do
+        model = base
+    servers = (
+        Server(settings, number, model, lora, logs / f"vllm-{number}.log")
+        for number in range(settings.replicas)
+    )
+    return [Replica(settings, server=server) for server in servers]
+
+
+class VllmModel:
+    """All but `sample` is the learner's. An update returns once every replica is shown to have it."""
+
+    def __init__(
+        self,
+        learner: Model,
+        replicas: Sequence[Replica],
+        pretrained: Pretrained,
+        settings: SamplerSettings,
+        scratch: Path,
+        *,
+        is_adapter: bool,
+    ) -> None:
+        self.fleet = Fleet(replicas, self._revive, pretrained.decode)
+        self._learner = learner
+        self._pretrained = pretrained
+        self._settings = settings
+        self._scratch = scratch.absolute()
+        self._is_adapter = is_adapter
+        self._probe = Probe(learner, pretrained.tokenizer.encode(PROBE_TEXT)[:48], settings.tolerance)
+        self._changing = asyncio.Lock()
+        self._saves = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._learner, name)
+
+    @property
+    def context_length(self) -> int:
+        """vLLM would cut a longer sample short without a word."""
+        return min(
+            self._pretrained.context_length, *(replica.context_length for replica in self.fleet.replicas)
+        )
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[Model]:
+        try:
+            for release in set(await all_of(replica.start() for replica in self.fleet.replicas)):
+                if not release.startswith(TESTED_SERIES):
+                    logger.warning(
+                        "This is vLLM %s, and toolgym was tested with %sx.", release, TESTED_SERIES
+                    )
+            expected = await self._prepare()
+            await all_of(self._first_delivery(replica, expected) for replica in self.fleet.replicas)
+            yield cast(Model, self)
+        finally:
+            await self.fleet.close()
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    async def sample(self, prompt: Sequence[int], params: SamplingParams) -> Sample:
+        check_prompt(prompt, params.max_tokens, self._pretrained.vocabulary_size, self.context_length)
+        return await self.fleet.sample(prompt, params)
+
+    async def optim_step(self, adam: AdamParams) -> float:
+        norm: float = await self._change(self._learner.optim_step(adam))
+        return norm
+
+    async def load(self, folder: str | Path, *, optimizer: bool = True) -> None:
+        await self._change(self._learner.load(folder, optimizer=optimizer))
+
+    async def _change(self, change: Coroutine[Any, Any, Any]) -> Any:
+        async def deliver(replica: Replica) -> None:
+            try:
+                await self._deliver(replica, expected)
+            except ReplicaDownError as error:
+                self.fleet.lose(replica, error)
+
+        async with self._changing:
+            result = await change
+            expected = await self._prepare()
+            async with self.fleet.held():
+                await all_of(deliver(replica) for replica in list(self.fleet.serving))
+        return result
+
+    async def _revive(self, replica: Replica) -> None:
+        await replica.start()
+        async with self._changing:
+            await self._first_delivery(replica, await self._probe.expected())
+
+    async def _first_delivery(self, replica: Replica, expected: list[float]) -> None:
+        await self._deliver(replica, expected)
+        await self._probe.check_temperature(replica)
+        self.fleet.admit(replica)
+
+    @property
+    def _folder(self) -> Path:
+        return self._scratch / f"weights-{self._saves}"
+
+    async def _prepare(self) -> list[float]:
+        """The slow part, during which sampling goes on. Return what the probe should give."""
+        if self._settings.sync == "files":
+            self._saves += 1
+            await self._learner.save(self._folder, optimizer=False)
+            for older in self._scratch.iterdir():
+                if older.name not in (self._folder.name, f"weights-{self._saves - 1}"):  # that one is in use
+                    shutil.rmtree(older, ignore_errors=True)
+        return await self._probe.expected()
+
+    async def _deliver(self, replica: Replica, expected: list[float]) -> None:
+        await replica.pause()
+        if (sync := self._settings.sync) == "files":
+            await (replica.load_adapter if self._is_adapter else replica.load_weights)(self._folder)
+        else:
+            workers = await replica.count_workers()
+            await self.send_weights(Route(sync, replica.url, workers, replica.life, self._settings.timeout))
+        await replica.resume(self._learner.version)
+        await self._probe.check_weights(replica, expected)
