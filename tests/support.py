@@ -86,6 +86,7 @@ ARCHITECTURES = {
     "qwen2": {**_DECODER, "tie_word_embeddings": True},
     "qwen3": {**_DECODER, "head_dim": 16},
     "gpt2": _SHAPE,
+    "qwen3_for_vllm": {**_DECODER, "head_dim": 32, "tie_word_embeddings": True},
     "mistral": {**_DECODER, "sliding_window": 6},
     "gemma2": {**_DECODER, "head_dim": 8},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
@@ -95,18 +96,18 @@ ARCHITECTURES = {
 
 @functools.cache
 def save_tiny_model(folder, architecture):
-    """The architecture "talker" is a Llama that ends its replies after a few tokens."""
+    """The architecture "talker" is a Llama that ends its replies after a few tokens, as the one for vLLM does."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     tokenizer = make_tokenizer()
-    model_type = architecture.replace("talker", "llama")
+    name = architecture.replace("talker", "llama")
     tokens = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
     # Larger weights than usual, so that a wrong context changes the logprobs by far more than rounding.
-    shape = {**ARCHITECTURES[model_type], "vocab_size": len(tokenizer), "initializer_range": 0.15}
+    shape = {**ARCHITECTURES[name], "vocab_size": len(tokenizer), "initializer_range": 0.15}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape, **tokens))
-    if architecture == "talker":
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name.partition("_")[0], **shape, **tokens))
+    if architecture in ("talker", "qwen3_for_vllm"):
         model.generation_config.eos_token_id = [tokenizer.eos_token_id, *range(200, 256)]
     path = folder / architecture
     model.save_pretrained(path)

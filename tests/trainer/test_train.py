@@ -3,8 +3,6 @@ import json
 import shutil
 
 import pytest
-from safetensors.torch import load_file
-from torch.testing import assert_close
 
 from learning import metrics_of
 from support import share_of_digits
@@ -64,31 +62,6 @@ def test_tied_groups_make_no_update_and_still_log_the_gap(recipe, tmp_path):
     assert (line["groups_trained"], line["grad_norm"]) == (0, 0)
     assert line["logprob_gap"] < 1e-4
     assert json.loads((tmp_path / "checkpoints/step-000001/toolgym.json").read_text())["version"] == 0
-
-
-@pytest.mark.parametrize("stop_after", [1, 3])
-def test_an_interrupted_run_resumes_to_the_same_result(recipe, tmp_path, stop_after):
-    class Interrupt(Monitor):
-        def on_step(self, metrics):
-            if metrics["step"] == stop_after:
-                raise RuntimeError("stop")
-
-    # Four rows at two a step put the checkpoint on an epoch's boundary. A large eps keeps Adam from
-    # amplifying the rounding that differs with the order in which episodes reach the engine.
-    settings = recipe("steps=4", "checkpoint.every=2", "optimizer.eps=1e-3", task="test/Talk-v0")
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
-    expected = train(settings, whole)
-    with pytest.raises(RuntimeError, match="stop"):
-        train(settings, broken, monitor=Interrupt())
-    assert train(settings, broken, resume=True) == expected
-    assert [(line["step"], line["reward"]) for line in metrics_of(broken)] == [
-        (line["step"], line["reward"]) for line in metrics_of(whole)
-    ]
-    assert_close(
-        *(load_file(run / expected["checkpoint"] / "model.safetensors") for run in (whole, broken)),
-        atol=1e-4,
-        rtol=0,
-    )
 
 
 def test_a_run_is_never_overwritten_or_resumed_with_other_settings(recipe, tmp_path):

@@ -7,12 +7,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import IO
 
-# The shell becomes the command, and leaves a watcher that ends their process group once our pipe closes.
-_WATCHED = """exec 3<&0 </dev/null; (trap '' INT TERM; read _ <&3; kill -KILL 0) & exec "$@" 3<&-"""
+_WATCHER = "trap '' INT TERM; read _; kill -KILL 0"  # it ends its process group once our pipe closes
 
 
 class Child:
-    """It has a session of its own, so Ctrl-C reaches only this process, which may still need it."""
+    """It is in a watcher's process group, so Ctrl-C reaches only this process, which may still need it."""
 
     def __init__(
         self,
@@ -21,14 +20,15 @@ class Child:
         log: IO[bytes] | None = None,
         keep: Sequence[int] = (),
     ) -> None:
+        self._watcher = subprocess.Popen(["/bin/sh", "-c", _WATCHER], stdin=subprocess.PIPE, process_group=0)
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHED, "toolgym-child", *command],
-            stdin=subprocess.PIPE,
+            command,
+            stdin=subprocess.DEVNULL,
             stdout=log or sys.__stderr__,
             stderr=subprocess.STDOUT,
             env={**os.environ, **environment},
             pass_fds=keep,
-            start_new_session=True,
+            process_group=self._watcher.pid,
         )
         self.pid = self._process.pid
 
@@ -42,9 +42,9 @@ class Child:
         )
 
     def end(self) -> None:
-        if self._process.stdin:
-            self._process.stdin.close()
-        self._process.kill()
+        if self._watcher.returncode is None:  # once it is reaped, its number may be another's
+            os.killpg(self._watcher.pid, signal.SIGKILL)
+            self._watcher.communicate()
         self._process.wait()
 
 

@@ -2,6 +2,7 @@
 
 import importlib.resources
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -32,6 +33,7 @@ from toolgym_trainer.settings_text import parse_overrides, parse_yaml
 FORMAT = 1
 DEFAULT_RECIPE = "quickstart"
 _NAMED = ("algorithm", "backend", "sampler")
+_SHORTHAND = re.compile(rf"^({'|'.join(_NAMED)})=(?=\w)")
 
 
 class Recipe(Section):
@@ -96,7 +98,7 @@ def load_recipe(source: str | os.PathLike[str] | None = None, overrides: Iterabl
     settings.pop("versions", None)  # so that a run's config.yaml is a recipe too
     if settings.get("format", FORMAT) != FORMAT:
         raise InputError(f"{name} has format {settings['format']!r}, and this toolgym reads {FORMAT}")
-    changes = parse_overrides(overrides)
+    changes = parse_overrides(_SHORTHAND.sub(r"\1.name=", each) for each in overrides)
     for each in (settings, changes):
         each.update({key: {"name": each[key]} for key in _NAMED if isinstance(each.get(key), str)})
     for key in _NAMED:

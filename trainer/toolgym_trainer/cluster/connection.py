@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 from toolgym.errors import InfrastructureError, describe
 from toolgym_trainer.children import import_path
 from toolgym_trainer.extra import require_extra
+
+_CONNECT_SECONDS = 20
 
 
 @contextmanager
@@ -23,8 +26,11 @@ def connected(address: str | None = None) -> Iterator[None]:
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
+        host, _, port = (address or "").rpartition("//")[2].rpartition(":")
+        if port.isdigit():  # Ray itself would go on trying for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         ray.init(address, include_dashboard=False, logging_level=logging.WARNING)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, OverflowError, ValueError, RuntimeError) as error:
         raise InfrastructureError(
             f"cannot reach Ray at {address or 'its default address'}: {describe(error)}"
         ) from error

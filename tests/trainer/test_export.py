@@ -1,0 +1,64 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from toolgym import InputError
+from toolgym_agent import load_episodes
+from toolgym_trainer import export, train
+
+
+def gap_from_the_run(module, run):
+    """Between the module's logprobs and those with which the trained model played its test."""
+    (branch,) = load_episodes(run / "episodes/eval-000002.jsonl")[0].branches
+    logprobs = module(torch.tensor([branch.tokens])).logits[0].float().log_softmax(-1)
+    found = torch.stack([logprobs[position - 1, branch.tokens[position]] for position in branch.positions])
+    return (found - torch.tensor(branch.logprobs)).abs().max()
+
+
+def test_a_model_is_exported_without_the_runs_own_files(recipe, tiny_model, tmp_path):
+    train(recipe("algorithm=ppo"), run := tmp_path / "run")
+    command = [
+        sys.executable,
+        "-m",
+        "toolgym_cli",
+        "export",
+        run,
+        "--out",
+        tmp_path / "a",
+        "--best",
+        "--json",
+    ]
+    assert json.loads(subprocess.check_output(command))["checkpoint"].endswith("step-000002")
+    assert not {"optimizer.safetensors", "progress.json", "value_head.pt"} & {
+        path.name for path in (tmp_path / "a").iterdir()
+    }
+    assert AutoTokenizer.from_pretrained(tmp_path / "a").chat_template
+    assert gap_from_the_run(AutoModelForCausalLM.from_pretrained(tmp_path / "a"), run) < 1e-4
+    assert gap_from_the_run(AutoModelForCausalLM.from_pretrained(tiny_model("talker")), run) > 0.1
+
+    export(run / "checkpoints/step-000002", tmp_path / "b", dtype="bfloat16")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "b").dtype == torch.bfloat16
+    for source, out, kwargs, message in [
+        (run, "a", {}, "not an empty folder"),
+        (tmp_path / "none", "c", {}, "there is no run or checkpoint folder"),
+        (tmp_path, "c", {}, "not a model's folder"),
+        (tmp_path / "a", "c", {"best": True}, "none is the best"),
+        (run, "c", {"dtype": "int8"}, "there is no dtype int8"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            export(source, tmp_path / out, **kwargs)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b", "run"]
+
+
+def test_an_adapter_is_exported_alone_or_merged(recipe, tmp_path):
+    train(recipe("lora.rank=4"), run := tmp_path / "run")
+    export(run, tmp_path / "adapter")
+    export(run, tmp_path / "merged", merge=True)
+    assert not (tmp_path / "merged/adapter_config.json").exists()
+    assert gap_from_the_run(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), run) < 1e-4
+    assert gap_from_the_run(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), run) < 1e-4
