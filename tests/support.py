@@ -96,7 +96,7 @@ ARCHITECTURES = {
 
 @functools.cache
 def save_tiny_model(folder, architecture):
-    """The architecture "talker" is a Llama that ends its replies after a few tokens, as the one for vLLM does."""
+    """The "talker" is a Llama that ends its replies after a few tokens, as the one for vLLM does."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -31,13 +31,14 @@ class Probe:
     async def check_weights(self, replica: Replica, expected: list[float]) -> None:
         """One small update hides within the tolerance, but it cannot leave every logprob as it was."""
         found = await replica.score(self._tokens)
+        before = self._last_moved.get(key := (replica, replica.life))
         failed = f"the weights did not reach vLLM at {replica.url}"
         if not (gap := _gap(found, expected)) <= self._tolerance:
             raise InfrastructureError(
                 f"{failed}: its logprobs are {gap:.3g} from the learner's, "
                 f"and sampler.tolerance is {self._tolerance:g}"
+                + ("" if before else "; it may serve another model, or the weights of an earlier run")
             )
-        before = self._last_moved.get(key := (replica, replica.life))
         if before is None or _gap(found, before[0]) > _UNMOVED:
             self._last_moved[key] = found, expected
         elif _gap(expected, before[1]) > _MOVED:
