@@ -74,7 +74,8 @@ def test_the_example_task_can_be_won():
 
 
 def test_every_setting_is_explained():
-    page = (ROOT / "docs/training.md").read_text(encoding="utf-8")
+    pages = (ROOT / f"docs/{name}.md" for name in ("training", "algorithms", "scaling"))
+    page = "".join(each.read_text(encoding="utf-8") for each in pages)
     assert [name for name in setting_names(Recipe) if f"`{name}`" not in page] == []
 
 

@@ -106,6 +106,20 @@ async def test_the_extended_prompt_is_the_templates_own_text(name, end, calls):
     assert tokenizer.decode(sampler.prompts[1]) == expected
 
 
+@pytest.mark.parametrize(("name", "end", "calls"), TEMPLATES, ids=[name for name, *_ in TEMPLATES])
+async def test_a_message_spelled_as_a_reply_reads_back_as_it_was(name, end, calls):
+    tokenizer = make_tokenizer(real_template(name), eos=end, special=())
+    tokenizer.bos_token = end if "mistral" in name else tokenizer.bos_token
+    episode, _ = await play(tokenizer, [calls, "cba"])
+    renderer = Renderer(tokenizer)
+    for messages in (episode.messages[:2], episode.messages):
+        tokens = renderer.reply(messages, episode.tools)
+        read = renderer.parse(tokens, episode.tools)
+        assert tokens.index(tokenizer.eos_token_id) == len(tokens) - 1
+        assert read.get("tool_calls") == messages[-1].get("tool_calls")
+    assert read["content"].endswith("cba")
+
+
 async def test_a_template_that_drops_reasoning_opens_a_branch():
     tokenizer = make_tokenizer(real_template("qwen3"))
     episode, sampler = await play(tokenizer, [THOUGHT + text for text in "321"], "test/Countdown-v0")

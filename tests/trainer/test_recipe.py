@@ -4,9 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support import make_tokenizer, real_template
 from toolgym import InputError
-from toolgym_trainer import load_recipe
+from toolgym_agent import Renderer
+from toolgym_trainer import load_recipe, make_backend
+from toolgym_trainer.preflight import check_plan
 from toolgym_trainer.settings_text import dump_yaml, parse_overrides, parse_yaml
+from toolgym_trainer.task_plan import plan_tasks
 
 RECIPE = (
     "model: m\nenv:\n  id: a/B-v0\n  kwargs: {level: 1}\n  max_turns: 3\noptimizer:\n  learning_rate: 2e-5\n"
@@ -33,6 +37,37 @@ def test_another_task_drops_the_old_ones_settings_in_any_order(recipe_file):
     assert (recipe.env.kwargs, recipe.env.max_turns) == ({"data": "x.jsonl"}, None)
     assert (recipe.eval.kwargs, recipe.eval.tasks) == ({}, 5)
     assert load_recipe().env.max_reply_tokens < load_recipe(None, ["env.id=a/C-v0"]).env.max_reply_tokens
+
+
+def test_a_name_stands_for_its_section_and_another_drops_the_rest():
+    recipe = load_recipe("gsm8k-8gpu", ["algorithm.loss_settings.clip_low_threshold=0.7", "algorithm=dapo"])
+    assert recipe.algorithm.loss_settings == {"clip_low_threshold": 0.7, "clip_high_threshold": 1.28}
+    assert load_recipe("gsm8k-8gpu", ["backend=fsdp"]).backend.kwargs["ranks"] == 4
+    laptop = load_recipe("gsm8k-8gpu", ["backend=local", "backend.kwargs.plain=true", "sampler=builtin"])
+    assert (laptop.backend.kwargs, laptop.sampler.gpus) == ({"plain": True}, [])
+
+
+@pytest.mark.parametrize("gpus", [1, 8])
+@pytest.mark.parametrize(
+    ("task", "data"),
+    [
+        ("gsm8k", "gsm8k/test.jsonl"),
+        ("code", "apps/train"),
+        ("sql", "spider/dev.json"),
+        ("search", "hotpotqa/hotpotqa_train.json"),
+    ],
+)
+def test_the_gpu_recipes_suit_their_tasks_and_backends(public_data, request, task, data, gpus):
+    if task == "code":
+        request.getfixturevalue("local")
+    folders = [f"env.kwargs.databases={public_data}/spider/database"] * (task == "sql")
+    small = "backend.kwargs.device=cpu", "rollout.slots=1", f"env.kwargs.data={public_data / data}"
+    recipe = load_recipe(f"{task}-{gpus}gpu", [*small, *folders])
+    assert recipe.backend.kwargs.get("ranks", 1) + len(recipe.sampler.gpus) == gpus
+    make_backend(recipe.backend.name, recipe.model, recipe.backend.kwargs)
+    with plan_tasks(recipe) as plan:
+        renderer = Renderer(make_tokenizer(real_template("qwen3")), template_kwargs=recipe.template_kwargs)
+        check_plan(plan, 1, renderer, 100_000)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -62,6 +97,15 @@ def test_quoted_numbers_and_empty_sections_are_read_as_meant(tmp_path):
         ("group_size=1", "group_size should be greater than or equal to 2"),
         ("temperature=.nan", "temperature should be a finite number"),
         ("env=toolgym/Math-v0", "env should be a section"),
+        ("algorithm=grop", r"did you mean grpo\?"),
+        ("algorithm=sft", "algorithm.episodes go together"),
+        ("algorithm=distill", "needs its teacher"),
+        ("algorithm.reference=m", "algorithm.kl must be above 0"),
+        ("rollout.lookahead=1", "cannot be above rollout.staleness"),
+        ("sampler.urls=http://127.0.0.1:8000", "needs sampler.name=vllm"),
+        ("sampler={name: vllm, urls: localhost}", "must be like http"),
+        ("sampler={name: vllm, gpus: [1, 2, 3], replicas: 2}", "cannot be shared among 2"),
+        ("sampler.replicas=2", "needs sampler.name=vllm"),
         ("steps", "expected key=value"),
         ("env.kwargs.tools=[", "the value of env.kwargs.tools, line 1 is not valid YAML"),
     ],

@@ -3,13 +3,17 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
 
-from learning import metrics_of
+from learning import episodes_of, metrics_of
 from support import share_of_digits
 from toolgym import ChatEnv, InputError, register
-from toolgym_agent import load_episodes
-from toolgym_trainer import Monitor, load_recipe, train
+from toolgym_agent import Budget, TokenPolicy, load_episodes, rollout
+from toolgym_trainer import Monitor, load_recipe, make_backend, train
+from toolgym_trainer.algorithms.update import Updater
 from toolgym_trainer.local import backend
+from toolgym_trainer.pretrained import inspect_model
 from toolgym_trainer.task_plan import plan_tasks
 
 
@@ -56,6 +60,33 @@ def test_the_run_folder_holds_the_whole_run(recipe, tmp_path):
     assert line["eval_reward"] == summary["eval_after"]
 
 
+@pytest.mark.anyio
+async def test_a_bound_of_zero_is_the_plain_synchronous_loop(recipe, tmp_path):
+    settings = recipe("steps=3", "rollout.staleness=0", "backend.kwargs.device=cpu", task="test/Talk-v0")
+    train(settings, tmp_path)
+    local = make_backend("local", settings.model, settings.backend.kwargs)
+    model = await local.open()
+    policy = TokenPolicy(model, inspect_model(settings.model).renderer(), context_length=1024)
+    with plan_tasks(settings) as plan:
+        for step in range(3):
+            draws = [plan.draw(number) for number in (2 * step, 2 * step + 1)]
+            tasks, how = [draw.index for draw in draws], {"seed": draws[0].seed, "group_size": 8}
+            budget = Budget(max_reply_tokens=24)
+            episodes = await rollout(plan.sources[0].train_envs, policy, tasks, budget=budget, **how)
+            await Updater(settings, model).update(episodes)
+    await local.close()
+    saved = load_file(tmp_path / "checkpoints/step-000003/model.safetensors")
+    assert_close(saved, model.weights.state(), rtol=0, atol=0)
+
+
+def test_an_update_reaches_running_episodes_and_none_passes_the_bound(recipe, tmp_path):
+    train(recipe("steps=8", "rollout.staleness=3", "env.kwargs.delay=0.1", task="test/Talk-v0"), tmp_path)
+    versions = [[{*each.branches[0].versions} for each in step] for step in episodes_of(tmp_path)]
+    assert any(len(own) > 1 for step in versions for own in step)
+    for updates, step in enumerate(versions):
+        assert (len(step), {*range(updates - 3, updates + 1)} >= set().union(*step)) == (16, True)
+
+
 def test_tied_groups_make_no_update_and_still_log_the_gap(recipe, tmp_path):
     train(recipe("steps=1", "env.max_reply_tokens=400", task="test/Tied-v0"), tmp_path)
     (line,) = metrics_of(tmp_path)
@@ -100,6 +131,11 @@ def test_a_run_is_never_overwritten_or_resumed_with_other_settings(recipe, tmp_p
         ("backend.name=locl", r"did you mean local\?"),
         ("backend.name=no_such_module:Backend", "cannot load the backend"),
         ("backend.kwargs.devise=cpu", "devise"),
+        ("algorithm.advantages=gpro", r"did you mean grpo\?"),
+        ("algorithm.loss=cross_entropy", "would ignore the rewards"),
+        ("algorithm.loss_settings.clip=0.2", "has no setting clip"),
+        ("algorithm={name: sft, episodes: nowhere}", "holds no saved episodes"),
+        ("sampler={name: vllm, command: no-such-vllm}", "there is no command no-such-vllm"),
         ("backend.kwargs.device=tpu", "there is no device tpu"),
     ],
     ids=lambda value: value[:30],

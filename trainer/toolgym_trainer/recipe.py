@@ -37,7 +37,7 @@ _SHORTHAND = re.compile(rf"^({'|'.join(_NAMED)})=(?=\w)")
 
 
 class Recipe(Section):
-    """Every setting of a run. docs/training.md explains each."""
+    """Every setting of a run."""
 
     format: Literal[1] = 1
     model: Name

@@ -1,4 +1,4 @@
-"""The sections of a recipe. docs/training.md explains each setting."""
+"""The sections of a recipe. docs/training.md leads to each setting's meaning."""
 
 import math
 from typing import Annotated, Any, Literal, Self
@@ -193,8 +193,8 @@ class SamplerSettings(NamedSection):
 
     @pydantic.model_validator(mode="after")
     def _can_be_met(self) -> Self:
-        if self.name == "builtin" and self.urls:
-            raise ValueError("sampler.urls needs sampler.name=vllm")
+        if self.name == "builtin" and (ignored := self.model_dump(exclude_defaults=True)):
+            raise ValueError(f"sampler.{min(ignored)} needs sampler.name=vllm")
         if self.gpus and not self.urls and len(self.gpus) % self.replicas:
             raise ValueError(f"{len(self.gpus)} sampler.gpus cannot be shared among {self.replicas} replicas")
         if {"port", "--port"} & self.args.keys():

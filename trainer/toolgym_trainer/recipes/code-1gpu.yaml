@@ -1,0 +1,14 @@
+# Programming problems, graded in a sandbox: an adapter, on one 80 GB GPU.
+# It has not been run on a GPU, and its settings are a starting point.
+model: Qwen/Qwen3-4B-Instruct-2507
+steps: 200
+tasks_per_step: 16
+group_size: 8
+lora: {rank: 32}
+optimizer: {learning_rate: 1e-5}
+env:
+  id: toolgym/APPS-v0
+  max_reply_tokens: 2048
+eval: {tasks: 256, every: 20}
+backend:
+  kwargs: {device: cuda, activation_checkpointing: true}

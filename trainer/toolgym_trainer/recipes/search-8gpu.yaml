@@ -1,0 +1,24 @@
+# Questions that take several searches: all weights, on eight 80 GB GPUs.
+# Four learn while four sample. It has not been run on a GPU, and its settings are a starting point.
+model: Qwen/Qwen3-8B
+template_kwargs: {enable_thinking: false}
+steps: 200
+tasks_per_step: 64
+group_size: 8
+optimizer: {learning_rate: 1e-6}
+env:
+  id: toolgym/HotpotQA-v0
+  max_reply_tokens: 256
+  max_turns: 6
+eval: {tasks: 512, every: 20}
+checkpoint: {every: 20}
+rollout: {staleness: 2, slots: 1024}
+backend:
+  name: fsdp
+  kwargs: {device: cuda, ranks: 4, activation_checkpointing: true}
+sampler:
+  name: vllm
+  replicas: 4
+  gpus: [4, 5, 6, 7]
+  sync: nccl
+  args: {max_model_len: 8192}
