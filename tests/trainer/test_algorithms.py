@@ -265,12 +265,12 @@ def test_a_student_learns_from_a_teacher_and_from_its_saved_episodes(recipe, tmp
     # Episodes from an endpoint have messages and no tokens.
     with (text_only := tmp_path / "text.jsonl").open("w", encoding="utf-8") as file:
         write_episodes(file, [dataclasses.replace(each, branches=[]) for each in episodes_of(teacher)[-1]])
-    sampled_test = "eval.temperature=0.5", f"eval.kwargs.data={[{'question': f'T{n}'} for n in range(32)]}"
+    sampled_test = "eval.temperature=1", f"eval.kwargs.data={[{'question': f'T{n}'} for n in range(32)]}"
     for source in (teacher, text_only):
         sft = "algorithm=sft", f"algorithm.episodes={source}", "algorithm.min_reward=0.7"
         summary = train(recipe(*LEARNING, *sft, *sampled_test), tmp_path / f"from-{source.stem}")
         assert summary["eval_before"] < 0.2 < 0.6 < summary["eval_after"]
-    with pytest.raises(InputError, match=r"none of the 640 episodes .* algorithm\.min_reward, 2"):
+    with pytest.raises(InputError, match=r"none of the 32 episodes .* algorithm\.min_reward, 2"):
         train(recipe(*sft, "algorithm.min_reward=2"), tmp_path / "none")
 
 

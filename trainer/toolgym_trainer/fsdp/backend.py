@@ -17,7 +17,7 @@ from toolgym_trainer.fsdp.ranks import Ranks
 from toolgym_trainer.fsdp.torchrun import TorchrunRanks
 from toolgym_trainer.local.backend import LocalBackend
 from toolgym_trainer.local.base import warn_of_plain_path
-from toolgym_trainer.local.options import Options, describe_path
+from toolgym_trainer.local.options import describe_path
 from toolgym_trainer.local.trainable import Layout
 from toolgym_trainer.pretrained import Pretrained, inspect_model
 
@@ -59,18 +59,18 @@ class FsdpBackend:
         cache_tokens: int | None = None,
     ) -> None:
         self._name = model
-        self._options = Options(
+        self._offload = require_flag("offload", offload)
+        self._ranks = _choose_ranks(ranks, launcher, device, require_count("timeout", timeout))
+        self._copies = LocalBackend(
+            model,
+            device="cpu" if device == "cpu" else None,
             bfloat16=bfloat16,
             plain=plain,
             micro_batch_tokens=micro_batch_tokens,
             activation_checkpointing=activation_checkpointing,
+            cache_tokens=cache_tokens,
         )
-        self._offload = require_flag("offload", offload)
-        self._ranks = _choose_ranks(ranks, launcher, device, require_count("timeout", timeout))
-        copy_device = "cpu" if device == "cpu" else None
-        self._copies = LocalBackend(
-            model, device=copy_device, bfloat16=bfloat16, plain=plain, cache_tokens=cache_tokens
-        )
+        self._options = self._copies.options
         self._thread = ThreadPoolExecutor(1, "toolgym-ranks")
         self._started = False
 

@@ -48,14 +48,14 @@ class LocalBackend:
         cache_tokens: int | None = None,
     ) -> None:
         self._name = model
-        self._options = Options(
+        self.options = Options(
             bfloat16=bfloat16,
             plain=plain,
             micro_batch_tokens=micro_batch_tokens,
             activation_checkpointing=activation_checkpointing,
         )
         self._device = _choose_device(device)
-        self._bfloat16 = self._options.bfloat16_on(self._device)
+        self._bfloat16 = self.options.bfloat16_on(self._device)
         self._plain = plain
         self._cache_tokens = None if cache_tokens is None else require_count("cache_tokens", cache_tokens)
         self._thread = ThreadPoolExecutor(1, "toolgym-model")
@@ -94,9 +94,9 @@ class LocalBackend:
     def _load(self, name: str) -> tuple[Pretrained, Base]:
         pretrained = inspect_model(name)
         network = Network(load_module(name).to(self._device), self._device, self._bfloat16)
-        fit = PLAIN_ON_REQUEST if self._options.plain else check_tuned_path(network)
+        fit = PLAIN_ON_REQUEST if self.options.plain else check_tuned_path(network)
         warn_of_plain_path(name, fit)
-        if self._options.activation_checkpointing:
+        if self.options.activation_checkpointing:
             network.checkpoint_activations()
         return pretrained, Base(name, network, fit)
 
@@ -110,7 +110,7 @@ class LocalBackend:
             if plain
             else TreeEngine(network, self._cache_tokens or self._default_cache_tokens(base.fit))
         )
-        layout = Layout(None if plain else self._options.pass_tokens_on(self._device.type), value_head)
+        layout = Layout(None if plain else self.options.pass_tokens_on(self._device.type), value_head)
         self._models.append(LocalModel(pretrained, layout, learner, engine, self._thread))
         return self._models[-1]
 
