@@ -13,7 +13,7 @@ env:
   max_reply_tokens: 1024
 eval: {tasks: 512, every: 20}
 checkpoint: {every: 20}
-rollout: {staleness: 2, slots: 1024}
+rollout: {staleness: 4, slots: 1024}
 backend:
   name: fsdp
   kwargs: {device: cuda, ranks: 4, activation_checkpointing: true}
