@@ -60,7 +60,7 @@ async def step_and_read_gradients(model, folder):
     """On any backend. With no momentum, Adam's first moment is the gradient."""
     norm = await model.optim_step(AdamParams(learning_rate=1e-2, beta1=0, eps=1e-1))
     await model.save(folder)
-    state = load_file(folder / "optimizer.safetensors")
+    state = load_file(folder / "optimizer.state")
     return norm, {name: value for name, value in state.items() if name.endswith("/exp_avg")}
 
 

@@ -31,6 +31,8 @@ def load_episodes(path: str | os.PathLike[str]) -> list[Trajectory]:
         try:
             fields["stop"] = StopReason(fields["stop"])
             fields["branches"] = [Branch(**branch) for branch in fields["branches"]]
+            fields["rewards"] = [float(reward) for reward in fields.get("rewards", ())]
+            fields["messages"] = [dict(message) for message in fields.get("messages", ())]
             episodes.append(Trajectory(**fields))
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{row.origin} is not an episode: {describe(error)}") from error

@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from learning import episodes_of, metrics_of
-from toolgym import InfrastructureError, InputError
+from learning import episodes_of, metrics_of, steps_logged
+from support import make_tokenizer
+from toolgym import InfrastructureError, InputError, register
 from toolgym_agent import Branch, StopReason, Trajectory
 from toolgym_agent.episodes import write_episodes
 from toolgym_trainer import LossOutput, losses, train
@@ -278,3 +279,44 @@ def test_refilling_stops_when_every_group_ties(recipe, tmp_path):
     with pytest.raises(InfrastructureError, match="every group's rewards tied"):
         train(recipe("algorithm=dapo", "steps=9", "env.max_reply_tokens=400", task="test/Tied-v0"), tmp_path)
     assert [line["groups"] for line in metrics_of(tmp_path)] == [10, 10]
+
+
+def test_refilling_ends_a_run_in_good_order_once_it_has_learned_all_there_is(recipe, tmp_path):
+    def verifier(response, task):
+        return steps_logged(tmp_path) or len(response) % 2
+
+    register("test/Mastered-v0", data=[{"question": "a"}, {"question": "b"}], verifier=verifier)
+    settings = recipe("algorithm=dapo", "steps=9", "env.max_reply_tokens=400", task="test/Mastered-v0")
+    summary = train(settings, tmp_path)
+    assert (summary["steps"], summary["checkpoint"]) == (3, "checkpoints/step-000003")
+
+
+def test_sft_follows_edited_text_and_leaves_out_the_test_tasks(recipe, tmp_path):
+    train(recipe("tasks_per_step=4", "steps=1", task="test/Talk-v0"), tmp_path / "source")
+    saved = [each for each in episodes_of(tmp_path / "source")[0] if not each.cut_off]
+    for each in saved[::2]:
+        each.messages[each.opening]["content"] = "EDITED"
+    with (path := tmp_path / "edited.jsonl").open("w", encoding="utf-8") as file:
+        write_episodes(file, saved)
+    question = saved[0].messages[0]["content"]
+    sft = "algorithm=sft", f"algorithm.episodes={path}", "algorithm.min_reward=null", "steps=1"
+    train(recipe(*sft, f"eval.kwargs.data=[{{question: {question}}}]", "tasks_per_step=4"), tmp_path / "run")
+    decode, sampled = make_tokenizer().decode, [each.branches[0].tokens for each in saved]
+    for each in episodes_of(tmp_path / "run")[0]:
+        edited, tokens = each.messages[each.opening]["content"] == "EDITED", each.branches[0].tokens
+        assert ("EDITED" in decode(tokens), tokens in sampled) == (edited, not edited)
+        assert each.messages[0]["content"] != question
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda now, advantages: now * advantages,
+        lambda now, advantages: 0,
+        lambda now, advantages, *, needed: 0,
+    ],
+)
+def test_a_faulty_loss_gets_one_line(recipe, tmp_path, monkeypatch, loss):
+    monkeypatch.setitem(losses.LOSSES, "faulty", loss)
+    with pytest.raises(InputError, match="the loss faulty must give one number"):
+        train(recipe("algorithm.loss=faulty"), tmp_path)

@@ -34,7 +34,7 @@ def test_a_model_is_exported_without_the_runs_own_files(recipe, tiny_model, tmp_
         "--json",
     ]
     assert json.loads(subprocess.check_output(command))["checkpoint"].endswith("step-000002")
-    assert not {"optimizer.safetensors", "progress.json", "value_head.pt"} & {
+    assert not {"optimizer.state", "progress.json", "value_head.pt"} & {
         path.name for path in (tmp_path / "a").iterdir()
     }
     assert AutoTokenizer.from_pretrained(tmp_path / "a").chat_template
@@ -62,3 +62,10 @@ def test_an_adapter_is_exported_alone_or_merged(recipe, tmp_path):
     assert not (tmp_path / "merged/adapter_config.json").exists()
     assert gap_from_the_run(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), run) < 1e-4
     assert gap_from_the_run(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), run) < 1e-4
+    assert len({path.stat().st_mode for path in (tmp_path / "adapter").iterdir()}) == 1
+
+    train(recipe("lora.rank=4", f"model={run}"), second := tmp_path / "second")
+    with pytest.raises(InputError, match="add --merge"):
+        export(second, tmp_path / "stacked")
+    export(second, tmp_path / "stacked", merge=True)
+    assert gap_from_the_run(AutoModelForCausalLM.from_pretrained(tmp_path / "stacked"), second) < 1e-4

@@ -43,6 +43,10 @@ def test_a_name_stands_for_its_section_and_another_drops_the_rest():
     recipe = load_recipe("gsm8k-8gpu", ["algorithm.loss_settings.clip_low_threshold=0.7", "algorithm=dapo"])
     assert recipe.algorithm.loss_settings == {"clip_low_threshold": 0.7, "clip_high_threshold": 1.28}
     assert load_recipe("gsm8k-8gpu", ["backend=fsdp"]).backend.kwargs["ranks"] == 4
+    assert load_recipe(None, ["algorithm=dapo", "algorithm.loss=ppo"]).algorithm.loss_settings
+    for change in ("ranks=8", "ranks=null", "launcher=ray"):
+        with pytest.raises(InputError, match=r"sampler\.(gpus|urls)"):
+            load_recipe("gsm8k-8gpu", [f"backend.kwargs.{change}"])
     laptop = load_recipe("gsm8k-8gpu", ["backend=local", "backend.kwargs.plain=true", "sampler=builtin"])
     assert (laptop.backend.kwargs, laptop.sampler.gpus) == ({"plain": True}, [])
 
@@ -106,6 +110,8 @@ def test_quoted_numbers_and_empty_sections_are_read_as_meant(tmp_path):
         ("sampler={name: vllm, urls: localhost}", "must be like http"),
         ("sampler={name: vllm, gpus: [1, 2, 3], replicas: 2}", "cannot be shared among 2"),
         ("sampler.replicas=2", "needs sampler.name=vllm"),
+        ("algorithm.loss_settings.clip_high_threshold=0.28", "they lie around 1"),
+        ("sampler={name: vllm, sync: nccl}", "gpus that the learner does not take"),
         ("steps", "expected key=value"),
         ("env.kwargs.tools=[", "the value of env.kwargs.tools, line 1 is not valid YAML"),
     ],

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 from learning import Talk, episodes_of, metrics_of, start_training, steps_logged
 from support import eventually, share_of_digits
-from toolgym import InfrastructureError, register
+from toolgym import InfrastructureError, InputError, register
 from toolgym_trainer import Monitor, load_recipe, losses, train
 from toolgym_trainer.task_plan import plan_tasks
 
@@ -182,7 +182,7 @@ def test_a_signal_saves_if_it_can_and_leaves_no_process(recipe, tmp_path, number
     assert (process.returncode, "Traceback" in errors) == (status, False), errors
     assert psutil.wait_procs(children, 30)[1] == []
     if number != signal.SIGKILL:
-        assert (out / f"checkpoints/step-{steps_logged(out):06d}/optimizer.safetensors").is_file()
+        assert (out / f"checkpoints/step-{steps_logged(out):06d}/optimizer.state").is_file()
 
 
 def test_the_last_checkpoints_and_the_best_are_kept(recipe, tmp_path):
@@ -254,3 +254,34 @@ def test_sustained_failure_ends_the_run_and_names_the_cause(recipe, tmp_path, fa
     with pytest.raises(InfrastructureError, match=f"failed: .*{cause}"):
         train(settings, tmp_path, monitor=After(1, lambda: faults.update(reset=fault)))
     assert 1 <= steps_logged(tmp_path) <= 3
+    assert (tmp_path / f"checkpoints/step-{steps_logged(tmp_path):06d}").is_dir()
+
+
+def test_a_test_that_a_stop_cut_short_is_played_on_resuming(recipe, tmp_path):
+    class StopInTest(Monitor):
+        def on_phase(self, name, episodes):
+            if name == "testing" and steps_logged(tmp_path / "broken"):
+                signal.raise_signal(signal.SIGINT)
+
+    settings = recipe("steps=3", "eval.every=2", "backend.kwargs.device=cpu", task="test/Talk-v0")
+    train(settings, tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        train(settings, tmp_path / "broken", monitor=StopInTest())
+    train(settings, tmp_path / "broken", resume=True)
+    assert_same_result(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_a_run_does_not_resume_on_another_base_or_over_its_own_history(recipe, tmp_path):
+    train(recipe("steps=1"), base := tmp_path / "base")
+    settings = recipe(f"model={base}", "lora.rank=2", "checkpoint={every: 1, keep: 2}")
+    train(settings, run := tmp_path / "run")
+    (run / "checkpoints/step-000001/progress.json").write_text('{"format": 1}')
+    with pytest.raises(InputError, match="lacks drawn"):
+        train(settings, run, resume=True)
+    (run / "checkpoints").rename(tmp_path / "moved")
+    with pytest.raises(InputError, match="resuming would erase them"):
+        train(settings, run, resume=True)
+    train(recipe("steps=2"), base, resume=True)
+    with pytest.raises(InputError, match=r"model was .*step-000001 when the run began"):
+        train(settings, run, resume=True)
+    assert steps_logged(run) == 2

@@ -12,7 +12,7 @@ from toolgym_trainer.algorithms.update import LOSS_INPUTS, Updater
 from toolgym_trainer.backend import Backend, LoraParams, Scorer, make_backend
 from toolgym_trainer.feed import Feed, Pace, Position, RolloutFeed
 from toolgym_trainer.loop import Run
-from toolgym_trainer.losses import bind_loss
+from toolgym_trainer.losses import bind_loss, try_loss
 from toolgym_trainer.monitor import Monitor
 from toolgym_trainer.naming import find_function
 from toolgym_trainer.playing import Players
@@ -39,15 +39,13 @@ async def assemble(
     _check_algorithm(algorithm, pretrained)
     if sampler.name == "vllm":
         check_vllm_settings(sampler, location, lora)
-    check_plan(plan, recipe.steps, renderer, context_length)
+    test_questions = check_plan(plan, recipe.steps, renderer, context_length)
     steps_done = folder.checkpoints.last
     position = folder.checkpoints.position(steps_done) if steps_done else Position()
     feed: Feed | None = None
     if algorithm.episodes:
-        saved, size = (
-            read_demonstrations(algorithm.episodes, algorithm.min_reward),
-            recipe.tasks_per_step * recipe.group_size,
-        )
+        saved = read_demonstrations(algorithm.episodes, algorithm.min_reward, test_questions)
+        size = recipe.tasks_per_step * recipe.group_size
         feed = Demonstrations(saved, renderer, context_length, size, recipe.seed, position)
 
     model = await (
@@ -108,6 +106,7 @@ def _check_algorithm(algorithm: AlgorithmSettings, student: Pretrained) -> None:
         )
     if "advantages" not in inputs and algorithm.advantages != "one":
         raise InputError(f"the loss {algorithm.loss} takes no advantages, so it would ignore the rewards")
+    try_loss(algorithm.loss, algorithm.loss_settings)
     if algorithm.reference:
         reference = inspect_model(model_location(algorithm.reference))
         if not student.tokenizer.get_vocab().items() <= reference.tokenizer.get_vocab().items():

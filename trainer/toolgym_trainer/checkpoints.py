@@ -47,6 +47,10 @@ class Checkpoints:
         reward: float | None = self._progress(step)["test_reward"]
         return reward
 
+    def check(self) -> None:
+        for step in self.steps:
+            self._progress(step)
+
     def would_be_best(self, reward: float) -> bool:
         return (best := self.best) is None or reward >= (self.test_reward(best) or 0.0)
 
@@ -74,6 +78,8 @@ class Checkpoints:
             raise InputError(f"cannot read {path}: {describe(error)}") from error
         if progress.get("format") != FORMAT:
             raise InputError(f"{path} has format {progress.get('format')!r}, and this toolgym reads {FORMAT}")
+        if missing := {"drawn", "pending", "test_reward"} - progress.keys():
+            raise InputError(f"{path} lacks {min(missing)}")
         return progress
 
 

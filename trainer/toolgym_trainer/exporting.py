@@ -39,10 +39,12 @@ def export(
     from toolgym_trainer.pretrained import adapter_base, inspect_model, loading, saving
 
     name, precision = str(checkpoint), getattr(torch, dtype)
+    if (base := adapter_base(name)) and adapter_base(base) and not merge:
+        raise InputError(f"this adapter's base is the adapter {base}, which peft cannot load: add --merge")
     tokenizer = inspect_model(name).tokenizer
     with files.atomically(out) as folder, saving(out):
         folder.mkdir()
-        if adapter_base(name) and not merge:
+        if base and not merge:
             shutil.copy(checkpoint / "adapter_config.json", folder)
             with loading(name):
                 tensors = load_file(checkpoint / ADAPTER_FILE)
@@ -50,6 +52,7 @@ def export(
         else:
             load_module(name).to(precision).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+        files.make_readable(folder)
     return checkpoint
 
 

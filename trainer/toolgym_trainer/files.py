@@ -45,6 +45,13 @@ def remove(path: Path) -> None:
         path.unlink()
 
 
+def make_readable(folder: Path) -> None:
+    """safetensors ignores the umask, and a server may run as another user."""
+    for file in folder.iterdir():
+        if file.is_file():
+            file.chmod(folder.stat().st_mode & 0o666)
+
+
 def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

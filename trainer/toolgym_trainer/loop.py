@@ -2,9 +2,11 @@
 
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from toolgym.errors import ToolgymError
 from toolgym_agent import Policy, load_episodes
 from toolgym_trainer import run_folder
 from toolgym_trainer.algorithms.update import Updater
@@ -12,7 +14,7 @@ from toolgym_trainer.backend import Model
 from toolgym_trainer.feed import Feed
 from toolgym_trainer.metrics import episode_metrics, eval_rewards, staleness_metrics
 from toolgym_trainer.monitor import Monitor
-from toolgym_trainer.playing import Players
+from toolgym_trainer.playing import NothingToLearnError, Players
 from toolgym_trainer.recipe import Recipe
 from toolgym_trainer.run_folder import RunFolder
 from toolgym_trainer.stopping import Stop, StoppedError
@@ -33,33 +35,50 @@ class Run:
     monitor: Monitor
     stop: Stop
     steps_done: int
+    _between_steps: bool = True
 
     async def to_the_end(self) -> dict[str, Any]:
         """Return the summary."""
         try:
             before = await self._evaluate("eval_before", 0)
-            while self.steps_done < self.recipe.steps:
-                await self._close_step(await self._step())
+            await self._take_steps()
             after = await self._evaluate("eval_after", self.steps_done)
         except StoppedError:
-            await self.feed.close()
-            await self._save()
+            await self._save_and_stop_sampling()
             logger.warning("Stopped after step %d. Continue with --resume.", self.steps_done)
+            raise
+        except ToolgymError:
+            if self._between_steps:
+                with suppress(ToolgymError):
+                    await self._save_and_stop_sampling()
             raise
         checkpoints = self.folder.checkpoints
         checkpoints.note_test_reward(self.steps_done, after["eval_after"])
         checkpoints.prune(self.recipe.checkpoint)
-        last, best = (
-            checkpoints.path(step or 0).relative_to(self.folder.path).as_posix()
-            for step in (checkpoints.last, checkpoints.best)
-        )
+        kept = {
+            "checkpoint": checkpoints.last,
+            "best_checkpoint": self.recipe.checkpoint.best and checkpoints.best,
+        }
+        paths = {
+            key: checkpoints.path(step).relative_to(self.folder.path).as_posix() if step else None
+            for key, step in kept.items()
+        }
         head = {"format": run_folder.FORMAT, "steps": self.steps_done}
-        return (
-            head
-            | before
-            | after
-            | {"eval_tasks": self.test_count, "checkpoint": last, "best_checkpoint": best}
-        )
+        return head | before | after | {"eval_tasks": self.test_count} | paths
+
+    async def _take_steps(self) -> None:
+        if self._is_test_step() and self.folder.checkpoints.test_reward(self.steps_done) is None:
+            rewards = await self._evaluate("eval_reward", self.steps_done)  # a stop cut it short
+            self.folder.add_to_last_line(rewards)
+            self.folder.checkpoints.note_test_reward(self.steps_done, rewards["eval_reward"])
+        try:
+            while self.steps_done < self.recipe.steps:
+                await self._close_step(await self._step())
+        except NothingToLearnError as error:
+            if not self.model.version:
+                raise
+            logger.warning("Ending early, since %s.", error)
+            await self._save_and_stop_sampling()
 
     async def _step(self) -> dict[str, Any]:
         started = time.perf_counter()
@@ -69,6 +88,7 @@ class Run:
         sampled = time.perf_counter()
 
         self.monitor.on_phase("learning", None)
+        self._between_steps = False
         staleness = staleness_metrics(batch.to_train, self.model.version)
         update, groups_trained = await self.updater.update(batch.to_train)
         self.feed.step_done()
@@ -88,10 +108,11 @@ class Run:
         """Test, log and save, in that order, so that a checkpoint's step is always in the log."""
         recipe, step = self.recipe, self.steps_done
         try:
-            if recipe.eval.every and step % recipe.eval.every == 0:
+            if self._is_test_step():
                 metrics |= await self._evaluate("eval_reward", step)
         finally:
             self.folder.log(metrics)
+            self._between_steps = True
             self.monitor.on_step(metrics)
         reward = metrics.get("eval_reward")
         is_best = (
@@ -99,6 +120,14 @@ class Run:
         )
         if step % recipe.checkpoint.every == 0 or step == recipe.steps or is_best:
             await self._save(reward)
+
+    def _is_test_step(self) -> bool:
+        every = self.recipe.eval.every
+        return bool(every and self.steps_done and self.steps_done % every == 0)
+
+    async def _save_and_stop_sampling(self) -> None:
+        await self.feed.close()
+        await self._save()
 
     async def _save(self, test_reward: float | None = None) -> None:
         checkpoints = self.folder.checkpoints

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import Tensor
 
-from toolgym.errors import InputError
+from toolgym.errors import InputError, describe
 from toolgym_trainer.naming import find_function
 
 
@@ -84,3 +84,15 @@ def bind_loss(name: str, settings: Mapping[str, float]) -> tuple[Callable[..., T
         raise InputError(f"the loss {name} has no setting {min(unknown)}")
     inputs = [parameter.name for parameter in parameters if parameter.name not in known]
     return functools.partial(loss, **settings), inputs
+
+
+def try_loss(name: str, settings: Mapping[str, float]) -> None:
+    """Find a fault in a user's loss before weights load."""
+    loss, inputs = bind_loss(name, settings)
+    current = torch.tensor([-1.0, -2.0], requires_grad=True)
+    try:
+        loss(current, **{key: -torch.ones(2) for key in inputs}).backward()
+    except Exception as error:
+        raise InputError(
+            f"the loss {name} must give one number with a gradient: {describe(error)}"
+        ) from error

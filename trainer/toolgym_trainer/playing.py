@@ -16,6 +16,10 @@ logger = logging.getLogger(__name__)
 MAX_BAD_STEPS = 3
 
 
+class NothingToLearnError(InfrastructureError):
+    pass
+
+
 class Players:
     """All of a mix plays at once, so that the sampler batches its tasks together."""
 
@@ -63,7 +67,7 @@ class Players:
             logger.warning("%d of %d episodes failed and have no score: %s", failed[name], count, failure)
         self._tied_steps = 0 if batch.to_train else self._tied_steps + 1
         if self._tied_steps == MAX_BAD_STEPS:
-            raise InfrastructureError(
+            raise NothingToLearnError(
                 f"for {MAX_BAD_STEPS} steps every group's rewards tied, even with refilling: "
                 "the tasks are too easy or too hard for the model"
             )

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from toolgym import ChatVectorEnv, InputError
+from toolgym.chat.messages import message_text
 from toolgym_agent import Renderer
 from toolgym_agent.policies.tokens import check_prompt_fits
 from toolgym_trainer.task_plan import TaskPlan, naming
@@ -11,24 +12,31 @@ from toolgym_trainer.task_plan import TaskPlan, naming
 MAX_PROMPTS = 10_000
 
 
-def check_plan(plan: TaskPlan, steps: int, renderer: Renderer, context_length: int) -> None:
+def check_plan(plan: TaskPlan, steps: int, renderer: Renderer, context_length: int) -> set[str]:
+    """Return the test tasks' questions."""
+    questions: set[str] = set()
     draws = [plan.draw(number) for number in range(min(steps * plan.tasks_per_step, MAX_PROMPTS))]
     for source in plan.sources:
         train_tasks = (draw.index for draw in draws if draw.source is source)
         with naming(source.name):
-            check_tasks(source.eval_envs, source.eval_tasks, renderer, context_length)
+            questions |= check_tasks(source.eval_envs, source.eval_tasks, renderer, context_length)
             check_tasks(source.train_envs, train_tasks, renderer, context_length)
+    return questions
 
 
-def check_tasks(envs: ChatVectorEnv, tasks: Iterable[int], renderer: Renderer, context_length: int) -> None:
-    """Check that the tasks' prompts fit, and that one reply can be graded."""
-    env = envs.envs[0]
+def check_tasks(
+    envs: ChatVectorEnv, tasks: Iterable[int], renderer: Renderer, context_length: int
+) -> set[str]:
+    """Check that the tasks' prompts fit, and that one reply can be graded. Return their last messages."""
+    env, questions = envs.envs[0], set()
     try:
         for index in dict.fromkeys(islice(tasks, MAX_PROMPTS)):
             messages, info = env.reset(seed=0, options={"index": index})
             check_prompt_fits(index, len(renderer.prompt(messages, info["tools"])), context_length)
+            questions.add(message_text(messages[-1]))
         env.step("I do not know.")
     except InputError:
         raise
     except Exception:  # noqa: BLE001  the agent loop will retry it, and report it if it lasts
         envs.discard_slot(0)
+    return questions

@@ -79,6 +79,22 @@ class Recipe(Section):
             raise ValueError("an adapter reaches vLLM as a small file, so set sampler.sync=files")
         return self
 
+    @pydantic.model_validator(mode="after")
+    def _weights_can_travel(self) -> Self:
+        sampler, kwargs = self.sampler, self.backend.kwargs
+        if sampler.sync == "files" or sampler.urls:
+            return self
+        if kwargs.get("launcher") == "ray":
+            raise ValueError("ranks on Ray cannot reach launched servers: give sampler.urls, or sync=files")
+        if self.backend.name == "fsdp":
+            ranks = kwargs.get("ranks")
+            shared = not isinstance(ranks, int) or min(sampler.gpus, default=0) < ranks
+        else:
+            shared = (str(kwargs.get("device")).partition(":")[2] or "0") in map(str, sampler.gpus or [0])
+        if shared and sampler.sync == "nccl":
+            raise ValueError("sampler.sync=nccl needs sampler.gpus that the learner does not take")
+        return self
+
     @property
     def tasks(self) -> dict[str, MixedTask]:
         """A recipe's one task is a mix of one, with no name."""

@@ -6,7 +6,6 @@ import os
 import platform
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from toolgym.errors import InputError, describe
 from toolgym_agent import Trajectory
 from toolgym_agent.episodes import write_episodes
 from toolgym_trainer import files
+from toolgym_trainer.algorithms.demonstrations import episode_files
 from toolgym_trainer.checkpoints import Checkpoints, by_step
 from toolgym_trainer.recipe import Recipe, load_recipe
 from toolgym_trainer.settings_text import dump_yaml, parse_yaml
@@ -76,14 +76,24 @@ class RunFolder:
                 raise InputError(
                     f"{key} differs from {self.config}; only {', '.join(_MAY_CHANGE_ON_RESUME)} may change"
                 )
-        if parse_yaml(self.config.read_bytes(), str(self.config)).get("versions", {}).get("rows") != rows:
+        versions = parse_yaml(self.config.read_bytes(), str(self.config)).get("versions", {})
+        for key, now in _sources(recipe).items():
+            if versions.get(key) != now:
+                raise InputError(f"{key} was {versions.get(key)} when the run began, and is now {now}")
+        if versions.get("rows") != rows:
             raise InputError(
                 "the task's rows have changed since the run began, so its test rows may not be unseen"
             )
         if recipe.steps < (taken := self.checkpoints.last):
             raise InputError(f"{self.path} has taken {taken} steps already, more than {recipe.steps}")
+        self.checkpoints.check()
+        if (logged := len(self._lines())) > taken + (0 if self._summary.exists() else saved.checkpoint.every):
+            raise InputError(
+                f"{self.path} has {logged - taken} steps past any checkpoint, and resuming would erase them"
+            )
 
     def create(self, recipe: Recipe, rows: str) -> None:
+        config = _config_text(recipe, rows)
         self._made = [each for each in (self.path, *self.path.parents) if not each.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -91,7 +101,7 @@ class RunFolder:
             raise InputError(f"cannot start a run in {self.path}: {describe(error)}") from error
         self.lock()
         self.check_unused()  # of two runs started together, one loses here
-        files.write_text(self.config, _config_text(recipe, rows))
+        files.write_text(self.config, config)
 
     def undo_create(self) -> None:
         """For a run that could not start, so that the mended command can use the folder. Logs stay."""
@@ -112,8 +122,7 @@ class RunFolder:
             if number > step:
                 path.unlink()
         if self._metrics.exists():
-            with self._metrics.open("rb") as file:
-                os.truncate(self._metrics, sum(map(len, islice(file, step))))
+            os.truncate(self._metrics, sum(map(len, self._lines()[:step])))
         files.write_text(self.config, _config_text(recipe, rows))
 
     def episodes(self, kind: str, step: int) -> Path:
@@ -132,8 +141,15 @@ class RunFolder:
                 file.write(json.dumps(metrics) + "\n")
             files.flush(self._metrics)
 
+    def add_to_last_line(self, metrics: Mapping[str, Any]) -> None:
+        *earlier, last = (line.decode() for line in self._lines())
+        files.write_text(self._metrics, "".join([*earlier, json.dumps(json.loads(last) | metrics), "\n"]))
+
     def save_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self._summary, json.dumps(summary, indent=2) + "\n")
+
+    def _lines(self) -> list[bytes]:
+        return self._metrics.read_bytes().splitlines(keepends=True) if self._metrics.exists() else []
 
 
 def model_location(name: str) -> str:
@@ -146,8 +162,18 @@ def model_location(name: str) -> str:
     return str(run.checkpoints.path(run.checkpoints.last))
 
 
+def _sources(recipe: Recipe) -> dict[str, str]:
+    """What the recipe's names stand for now. Another run that it names may have gone on."""
+    models = {"model": recipe.model, "algorithm.reference": recipe.algorithm.reference}
+    sources = {key: model_location(name) for key, name in models.items() if name}
+    if recipe.algorithm.episodes:
+        sizes = [file.stat().st_size for file in episode_files(recipe.algorithm.episodes)]
+        sources["algorithm.episodes"] = f"{sum(sizes)} bytes in {len(sizes)} files"
+    return sources
+
+
 def _config_text(recipe: Recipe, rows: str) -> str:
-    versions = {"rows": rows, "python": platform.python_version()}
+    versions = {"rows": rows, **_sources(recipe), "python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)

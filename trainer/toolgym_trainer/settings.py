@@ -113,16 +113,19 @@ class AlgorithmSettings(NamedSection):
         if not isinstance(value, dict):
             return value
         preset = dict(PRESETS[require_choice("algorithm", value.get("name", "grpo"), PRESETS)])
-        if isinstance(own := value.get("loss_settings", {}), dict) and "loss" not in value:
-            value = value | {"loss_settings": preset.get("loss_settings", {}) | own}
-        elif "loss" in value:
+        if value.get("loss") not in (None, preset.get("loss", cls.model_fields["loss"].default)):
             preset.pop("loss_settings", None)
+        if isinstance(own := value.get("loss_settings", {}), dict):
+            value = value | {"loss_settings": preset.get("loss_settings", {}) | own}
         return preset | value
 
     @pydantic.model_validator(mode="after")
     def _is_whole(self) -> Self:
         if (self.name == "sft") != (self.episodes is not None):
             raise ValueError("algorithm.name=sft and algorithm.episodes go together")
+        low, high = (self.loss_settings.get(f"clip_{end}_threshold", 1) for end in ("low", "high"))
+        if not low <= 1 <= high:
+            raise ValueError("the clip thresholds bound a ratio, so they lie around 1, such as 0.8 and 1.28")
         if self.name == "distill" and not self.reference:
             raise ValueError("distill needs its teacher as algorithm.reference")
         if not self.kl and (self.reference or self.advantages == "zero"):

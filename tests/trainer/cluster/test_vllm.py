@@ -72,6 +72,7 @@ async def attach(base, url, tmp_path):
         reload = {"method": "reload_weights", "kwargs": {"weights_path": base}}  # over an earlier test's
         client = await stack.enter_async_context(httpx.AsyncClient(trust_env=False))
         (await client.post(f"{url}/collective_rpc", json=reload)).raise_for_status()
+        (await client.post(f"{url}/update_weight_version", json={"new_version": "base"})).raise_for_status()
 
         async def open_model(lora=None, **changes):
             backend = make_backend("local", base, {"device": "cpu"})
@@ -179,6 +180,8 @@ def test_a_run_learns_on_an_attached_server_and_leaves_it_running(recipe, base, 
     assert 0 < max(line["staleness_max"] for line in lines) <= 2
     assert httpx.get(f"{url}/health", trust_env=False).is_success
     assert not (tmp_path / "scratch").exists()
+    with pytest.raises(InputError, match="holds an earlier run's weights"):
+        train(recipe(*attached, "lora.rank=4"), tmp_path / "adapter")
 
 
 def test_exports_load_in_vllm_and_raw_logprobs_are_refused(recipe, base, tmp_path):
@@ -226,7 +229,8 @@ def test_groups_keep_to_one_replica_and_a_killed_one_comes_back(recipe, base, tm
     def servers():
         return [each for each in psutil.Process().children() if str(model) in each.cmdline()]
 
-    (model := tmp_path / "model").symlink_to(base)
+    train(recipe(f"model={base}", "steps=1"), tmp_path / "earlier")
+    model = tmp_path / "earlier/checkpoints/step-000001"
     monkeypatch.setattr(Replica, "generate", recording)
     settings = recipe(*LAUNCHED, f"model={model}", "sampler.replicas=2", "steps=4", task="test/Talk-v0")
     train(settings, tmp_path / "run", monitor=(killer := Killer()))

@@ -3,26 +3,40 @@
 import dataclasses
 import functools
 import glob
+import logging
 import random
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Sequence, Set
 from pathlib import Path
 
+from toolgym.chat.messages import Message, message_text
 from toolgym.errors import InputError
 from toolgym_agent import Branch, Renderer, Sample, Trajectory, load_episodes
 from toolgym_agent.sampling import derive_seed
 from toolgym_trainer.feed import Batch, Position
 
+logger = logging.getLogger(__name__)
 
-def read_demonstrations(pattern: str, min_reward: float | None) -> list[Trajectory]:
-    """Read a file, the files that a pattern matches, or a run's training episodes."""
+
+def episode_files(pattern: str) -> list[Path]:
+    """A file, the files that a pattern matches, or a run's training episodes."""
     path = Path(pattern).expanduser()
-    if path.is_dir():  # never a run's test episodes
+    if path.is_dir():
         files = [*path.glob("episodes/step-*.jsonl"), *path.glob("step-*.jsonl")]
     else:
         files = [path] if path.is_file() else [*map(Path, glob.glob(str(path)))]  # noqa: PTH207  it may be absolute
     if not files:
         raise InputError(f"algorithm.episodes: {pattern} holds no saved episodes")
-    episodes = [episode for file in sorted(files) for episode in load_episodes(file)]
+    return sorted(files)
+
+
+def read_demonstrations(pattern: str, min_reward: float | None, test_questions: Set[str]) -> list[Trajectory]:
+    episodes = [episode for file in episode_files(pattern) for episode in load_episodes(file)]
+    for episode in episodes:
+        if not 0 < episode.opening <= len(episode.messages) or not all(
+            "role" in each for each in episode.messages
+        ):
+            raise InputError(f"an episode in {pattern} has no opening, or a message with no role")
     kept = [
         episode
         for episode in episodes
@@ -36,7 +50,12 @@ def read_demonstrations(pattern: str, min_reward: float | None) -> list[Trajecto
             f"none of the {len(episodes)} episodes in {pattern} is whole "
             f"and has algorithm.min_reward, {min_reward}"
         )
-    return kept
+    unseen = [each for each in kept if message_text(each.messages[each.opening - 1]) not in test_questions]
+    if not unseen:
+        raise InputError(f"every episode in {pattern} is of a task that the run is tested on")
+    if left_out := len(kept) - len(unseen):
+        logger.warning("%d saved episodes are of test tasks, and are left out of training.", left_out)
+    return unseen
 
 
 class Demonstrations:
@@ -81,9 +100,13 @@ class Demonstrations:
 
 
 def _in_tokens(episode: Trajectory, renderer: Renderer) -> Trajectory:
-    """Keep the sampled tokens if they are this model's. Otherwise spell the messages with its template."""
+    """Keep the sampled tokens if they are this model's, and nobody edited the text. Otherwise spell that."""
     prompt = renderer.prompt(episode.messages[: episode.opening], episode.tools)
-    if episode.branches and episode.branches[0].tokens[: len(prompt)] == prompt:
+    if (
+        episode.branches
+        and episode.branches[0].tokens[: len(prompt)] == prompt
+        and _tokens_say(episode, renderer)
+    ):
         branches = [
             Branch(branch.tokens, branch.positions, turns=branch.turns) for branch in episode.branches
         ]
@@ -98,6 +121,25 @@ def _in_tokens(episode: Trajectory, renderer: Renderer) -> Trajectory:
         spelled.add_tokens(prompt, Sample(reply, [], [], cut_off=False))
         spelled.rewards.append(0.0)  # which counts the turn
     return dataclasses.replace(spelled, rewards=episode.rewards)
+
+
+def _tokens_say(episode: Trajectory, renderer: Renderer) -> bool:
+    turns = defaultdict(list)
+    for branch in episode.branches:
+        for position, turn in zip(branch.positions, branch.turns, strict=True):
+            turns[turn].append(branch.tokens[position])
+    replies, text = _replies(episode), renderer.decode(episode.branches[-1].tokens)
+    said = [renderer.parse(tokens, episode.tools) for tokens in turns.values()]
+    observations = (
+        each for each in episode.messages[episode.opening : replies[-1]] if each["role"] != "assistant"
+    )
+    return [*map(_gist, said)] == [_gist(episode.messages[place]) for place in replies] and all(
+        message_text(each) in text for each in observations
+    )
+
+
+def _gist(reply: Message) -> object:
+    return reply.get("content"), [call.get("function") for call in reply.get("tool_calls", ())]
 
 
 def _replies(episode: Trajectory) -> list[int]:

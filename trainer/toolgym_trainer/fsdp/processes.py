@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import pickle
 import signal
 import socket
@@ -32,7 +33,7 @@ class ProcessRanks(Ranks):
         loopback = socket.if_indextoname(1)
         environment = import_path() | {
             "GLOO_SOCKET_IFNAME": loopback,
-            "NCCL_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", loopback),
             "OMP_NUM_THREADS": str(max(torch.get_num_threads() // self.size, 1)),
             "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }

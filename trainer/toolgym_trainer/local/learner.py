@@ -20,8 +20,9 @@ from toolgym_trainer.losses import bind_loss, value_loss
 from toolgym_trainer.pretrained import loading, saving
 from toolgym_trainer.vllm.transfer import Route, WeightSenders
 
-OPTIMIZER_FILE = "optimizer.safetensors"
-_VALUE_HEAD_FILE = "value_head.pt"  # vLLM would read any safetensors file as the model's
+# vLLM would read any file named .safetensors as part of the model.
+OPTIMIZER_FILE = "optimizer.state"
+_VALUE_HEAD_FILE = "value_head.pt"
 _FILLER = Datum([0, 0], [1])
 
 
@@ -46,7 +47,7 @@ class Learner:
         self.optimizer = Optimizer(weights.parameters, self._head_parameters)
         self._rank = rank
         self._ranks = ranks
-        self._senders = WeightSenders(network.module, network.bfloat16, rank)
+        self._senders = WeightSenders(network.module, network.device, network.bfloat16, rank)
 
     def run_pass(self, data: Sequence[Datum], objective: Objective) -> PassOutput:
         """With no data it runs on a filler, since the other ranks need this one's shards."""

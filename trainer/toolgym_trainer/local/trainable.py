@@ -10,6 +10,7 @@ from typing import Any
 from toolgym.errors import InputError
 from toolgym_agent.sampling import check_temperature
 from toolgym_trainer.backend import AdamParams, Datum, LossOutput
+from toolgym_trainer.files import make_readable
 from toolgym_trainer.local.learner import OPTIMIZER_FILE
 from toolgym_trainer.local.passes import Objective, PassOutput, plan_passes
 from toolgym_trainer.local.scoring import check_datum
@@ -68,6 +69,7 @@ class TrainableModel(ABC):
         with saving(folder):
             self._pretrained.tokenizer.save_pretrained(folder)
             (folder / STATE_FILE).write_text(json.dumps({"format": FORMAT, "version": version}))
+            make_readable(folder)
 
     async def load(self, folder: str | Path, *, optimizer: bool = True) -> None:
         folder = _for_any_rank(folder)

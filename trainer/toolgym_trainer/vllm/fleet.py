@@ -3,20 +3,23 @@
 import asyncio
 import dataclasses
 import logging
+import resource
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import cachetools
 
-from toolgym.errors import InfrastructureError, ToolgymError
+from toolgym.errors import InfrastructureError
 from toolgym_agent import Sample, SamplingParams
+from toolgym_agent.player import all_of
 from toolgym_agent.sampling import derive_seed
-from toolgym_trainer.vllm.replica import Replica, ReplicaDownError
+from toolgym_trainer.vllm.replica import TESTED_SERIES, Replica, ReplicaDownError
 
 logger = logging.getLogger(__name__)
 
 MAX_LOSSES = 3  # of one replica, between two updates that reached it
 _AFFINITIES = 100_000
+_OPEN_FILES = 65_536
 
 
 class Fleet:
@@ -38,6 +41,13 @@ class Fleet:
         self._held = False
         self._failure: str | None = None
         self._ready = asyncio.Event()
+
+    async def start(self) -> None:
+        """No replica serves until it is admitted."""
+        _allow_many_sockets()
+        for release in set(await all_of(replica.start() for replica in self.replicas)):
+            if not release.startswith(TESTED_SERIES):
+                logger.warning("This is vLLM %s, and toolgym was tested with %sx.", release, TESTED_SERIES)
 
     async def sample(self, prompt: Sequence[int], params: SamplingParams) -> Sample:
         """A sample that new weights or a lost replica cut short goes on from the tokens that it has."""
@@ -106,7 +116,7 @@ class Fleet:
             logger.warning("%s. Trying to get it back.", cause)
             await self._revive(replica)
             logger.info("vLLM is back, at %s.", replica.url)
-        except (ToolgymError, OSError) as error:
+        except Exception as error:  # noqa: BLE001  or requests would wait for it for ever
             if self.serving or len(self._reviving) > 1:
                 logger.warning("Going on with one replica fewer: %s.", error)
             else:
@@ -138,3 +148,10 @@ class Fleet:
             if any(stop in text for stop in stops):
                 return end
         return None
+
+
+def _allow_many_sockets() -> None:
+    """Each request in flight has one, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))

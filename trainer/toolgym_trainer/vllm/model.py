@@ -2,12 +2,13 @@
 
 import asyncio
 import importlib.util
-import logging
 import shutil
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, cast
+
+import torch
 
 from toolgym.errors import InputError
 from toolgym_agent import Sample, SamplingParams
@@ -18,16 +19,16 @@ from toolgym_trainer.pretrained import Pretrained, adapter_base
 from toolgym_trainer.settings import SamplerSettings
 from toolgym_trainer.vllm.fleet import Fleet
 from toolgym_trainer.vllm.probes import PROBE_TEXT, Probe
-from toolgym_trainer.vllm.replica import TESTED_SERIES, Replica, ReplicaDownError
+from toolgym_trainer.vllm.replica import Replica, ReplicaDownError
 from toolgym_trainer.vllm.server import Server, find_command
 from toolgym_trainer.vllm.transfer import Route
-
-logger = logging.getLogger(__name__)
 
 
 def check_vllm_settings(settings: SamplerSettings, model: str, lora: LoraParams | None) -> None:
     if not settings.urls:
         find_command(settings.command)
+        if settings.replicas > 1 and not settings.gpus and torch.cuda.is_available():
+            raise InputError("give sampler.gpus, or every replica would take the first GPU")
     if lora and adapter_base(model):
         raise InputError(f"vLLM cannot serve {model} as a base: merge it first, with toolgym export --merge")
     if settings.sync != "files" and importlib.util.find_spec("vllm") is None:
@@ -86,11 +87,9 @@ class VllmModel:
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[Model]:
         try:
-            for release in set(await all_of(replica.start() for replica in self.fleet.replicas)):
-                if not release.startswith(TESTED_SERIES):
-                    logger.warning(
-                        "This is vLLM %s, and toolgym was tested with %sx.", release, TESTED_SERIES
-                    )
+            await self.fleet.start()
+            if self._is_adapter:
+                await all_of(replica.require_base_weights() for replica in self.fleet.replicas)
             expected = await self._prepare()
             await all_of(self._first_delivery(replica, expected) for replica in self.fleet.replicas)
             yield cast(Model, self)
@@ -154,5 +153,5 @@ class VllmModel:
         else:
             workers = await replica.count_workers()
             await self.send_weights(Route(sync, replica.url, workers, replica.life, self._settings.timeout))
-        await replica.resume(self._learner.version)
+        await replica.resume(self._learner.version, full_weights=not self._is_adapter)
         await self._probe.check_weights(replica, expected)

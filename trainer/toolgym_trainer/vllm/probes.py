@@ -37,7 +37,7 @@ class Probe:
             raise InfrastructureError(
                 f"{failed}: its logprobs are {gap:.3g} from the learner's, "
                 f"and sampler.tolerance is {self._tolerance:g}"
-                + ("" if before else "; it may serve another model, or the weights of an earlier run")
+                + ("" if before else "; it may serve another model")
             )
         if before is None or _gap(found, before[0]) > _UNMOVED:
             self._last_moved[key] = found, expected

@@ -16,6 +16,7 @@ from toolgym_trainer.settings import SamplerSettings
 from toolgym_trainer.vllm.server import Server
 
 TESTED_SERIES = "0.35."
+_FULL_WEIGHTS = "toolgym-weights-"
 _POLL_SECONDS = 0.5
 _HEALTH_SECONDS = 10
 
@@ -102,12 +103,16 @@ class Replica:
         await self._request("POST", "/pause", params={"mode": "abort"})
         await self._idle.wait()
 
-    async def resume(self, version: int) -> None:
+    async def resume(self, version: int, *, full_weights: bool) -> None:
         """The label is new each time. As the cache's salt, it keeps out all that older weights computed."""
-        self.version, self._label = version, f"{version}-{secrets.token_hex(8)}"
+        self.version, self._label = version, f"{_FULL_WEIGHTS * full_weights}{version}-{secrets.token_hex(8)}"
         await self._request("POST", "/update_weight_version", json={"new_version": self._label})
         await self._request("POST", "/resume")
         self._paused = False
+
+    async def require_base_weights(self) -> None:
+        if str((await self._request("GET", "/weight_info"))["weight_version"]).startswith(_FULL_WEIGHTS):
+            raise InputError(f"vLLM at {self.url} holds an earlier run's weights, not the base's: restart it")
 
     async def load_weights(self, folder: Path) -> None:
         call = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}

@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 
 import torch
 
+from toolgym.errors import InfrastructureError, describe
+
 
 @dataclass(frozen=True)
 class Route:
@@ -24,16 +26,23 @@ class Route:
 class WeightSenders:
     """Every rank sends at the same time, since each tensor is gathered from them all."""
 
-    def __init__(self, module: torch.nn.Module, bfloat16: bool, rank: int) -> None:
+    def __init__(self, module: torch.nn.Module, device: torch.device, bfloat16: bool, rank: int) -> None:
+        self._device = device
         self._module = module
         self._dtype = torch.bfloat16 if bfloat16 else torch.float32
         self._rank = rank
         self._senders: dict[Route, Any] = {}
 
     def send(self, route: Route) -> None:
-        if route not in self._senders:
-            self._senders[route] = self._connect(route)
-        self._senders[route].send_weights()
+        try:
+            with torch.cuda.device(self._device):
+                if route not in self._senders:
+                    self._senders[route] = self._connect(route)
+                self._senders[route].send_weights()
+        except Exception as error:  # from NCCL, CUDA or vLLM's HTTP client
+            raise InfrastructureError(
+                f"cannot send weights to {route.url} by {route.transport}: {describe(error)}"
+            ) from error
 
     def _connect(self, route: Route) -> Any:
         from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, WeightTransferTrainerFactory
