@@ -14,6 +14,14 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VLLM_ARGS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "distributed_executor_backend": "uni",
+    "max_model_len": 512,
+    "max_num_seqs": 32,
+    "max_num_batched_tokens": 1024,
+}
 
 
 def reverse(text: str) -> str:

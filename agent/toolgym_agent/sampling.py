@@ -14,11 +14,14 @@ class SamplingParams:
     """How to sample. Nothing is taken from the model's own generation defaults.
 
     A temperature of 0 is greedy. The token that completes a stop token or string is part of the sample.
+    With `top_k` or `top_p`, logprobs are renormalised over the tokens that remain, unlike a learner's.
     Requests with one `affinity` are likely to share a prefix, so a sampler with replicas keeps them on one.
     """
 
     max_tokens: int
     temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
     seed: int = 0
     stop_tokens: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
@@ -27,6 +30,10 @@ class SamplingParams:
     def __post_init__(self) -> None:
         require_count("max_tokens", self.max_tokens)
         check_temperature(self.temperature)
+        if self.top_k is not None:
+            require_count("top_k", self.top_k)
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}")
 
 
 @dataclass(frozen=True)

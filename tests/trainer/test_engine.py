@@ -7,11 +7,12 @@ from collections import Counter
 
 import pytest
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from toolgym import InfrastructureError, InputError
 from toolgym_agent import SamplingParams
 from toolgym_trainer import AdamParams, Datum, LoraParams
-from toolgym_trainer.local.request import Request, sample_next
+from toolgym_trainer.local.request import Request, Source, sample_next
 
 pytestmark = pytest.mark.anyio
 
@@ -95,8 +96,10 @@ def test_rounding_in_the_logits_does_not_change_what_is_drawn():
     noise = 1e-5 * torch.linspace(-1, 1, 50_000)
     drawn = []
     for each in (logits, logits + noise):
-        requests = [Request([1], SamplingParams(max_tokens=1, seed=seed), str) for seed in range(300)]
-        sample_next(requests, each.expand(300, -1), version=0)
+        requests = [
+            Request(Source(None), [1], SamplingParams(max_tokens=1, seed=seed), str) for seed in range(300)
+        ]
+        sample_next(requests, each.expand(300, -1))
         drawn.append([request.tokens[-1] for request in requests])
     assert drawn[0] == drawn[1]
     assert len(set(drawn[0])) > 250
@@ -151,6 +154,48 @@ async def test_a_running_sample_goes_on_with_the_new_weights(open_backend, plain
     (logprobs,) = await model.forward([scored(PROMPT, result)])
     assert switch > 0
     assert result.logprobs[switch:] == pytest.approx(logprobs[switch:], abs=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])
+async def test_adapters_in_one_batch_sample_as_each_does_alone(open_backend, architecture):
+    backend = open_backend(architecture)
+    kinds = [{"rank": 2}, {"rank": 8, "output": True}, {"rank": 3, "mlp": False}, {"rank": 2, "seed": 1}]
+    models = [await backend.open(LoraParams(**kind)) for kind in kinds]
+    for model in models:
+        await model.forward_backward([scored(PROMPT, await sample(model))], "cross_entropy")
+        await model.optim_step(AdamParams(learning_rate=0.02))
+    alone = [await conversation(model, seed) for seed in range(3) for model in models]
+    assert len({tuple(logprobs) for _, logprobs in alone}) == 12
+
+    diverged = await backend.open(LoraParams(rank=2))
+    for parameter in diverged.weights.parameters.values():
+        parameter.data.fill_(math.nan)
+    engine, widths = diverged.engine, []
+    step = engine._activate
+    engine._activate = lambda tokens: (widths.append(len(tokens)), step(tokens))
+    failure, *together = await asyncio.gather(
+        sample(diverged),
+        *(conversation(model, seed) for seed in range(3) for model in models),
+        return_exceptions=True,
+    )
+    assert ("diverged" in str(failure), max(widths) >= 4) == (True, True)
+    assert together == [(tokens, pytest.approx(logprobs, abs=1e-4)) for tokens, logprobs in alone]
+
+
+@pytest.mark.parametrize(
+    "limits", [{"top_k": 3}, {"top_p": 0.2}, {"top_k": 9, "top_p": 0.5}, {"top_k": 9999}]
+)
+async def test_top_k_and_top_p_keep_what_transformers_keeps(open_backend, limits):
+    model = await open_backend().open()
+    every = await model.alternatives(Datum(PROMPT, [len(PROMPT)], targets=[0]), 260, temperature=0.5)
+    scores = torch.empty(1, 260).scatter(1, torch.tensor(every.tokens), torch.tensor(every.logprobs))
+    for warper in (TopKLogitsWarper(limits.get("top_k", 260)), TopPLogitsWarper(limits.get("top_p", 1))):
+        scores = warper(None, scores)
+    expected = scores[0].log_softmax(-1)
+    for result in await asyncio.gather(
+        *(sample(model, max_tokens=1, temperature=0.5, seed=n, **limits) for n in range(60))
+    ):
+        assert result.logprobs == pytest.approx([expected[result.tokens[0]].item()], abs=1e-4)
 
 
 async def test_stops_are_part_of_the_sample(open_backend):

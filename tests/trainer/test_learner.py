@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from peft import PeftModel
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -13,6 +14,7 @@ from learning import assert_alike, family, flat
 from toolgym import InfrastructureError, InputError
 from toolgym_agent import SamplingParams
 from toolgym_trainer import AdamParams, Datum, LoraParams
+from toolgym_trainer.local.weights import load_module
 from toolgym_trainer.losses import cross_entropy, importance_sampling, ppo
 
 pytestmark = pytest.mark.anyio
@@ -43,6 +45,35 @@ async def test_trees_agree_with_the_plain_path(open_backend, architecture, lora)
         assert_same_gradients(tuned, plain)
         for model in (tuned, plain):
             await model.optim_step(AdamParams(learning_rate=1e-2, eps=1e-1))
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt2"])
+@pytest.mark.parametrize(
+    "layers",
+    [{}, {"output": True}, {"mlp": False}, {"attention": False, "mlp": False, "output": True}],
+    ids=str,
+)
+async def test_an_adapter_computes_and_learns_as_pefts_does(
+    open_backend, tiny_model, tmp_path, architecture, layers
+):
+    model = await open_backend(architecture).open(LoraParams(rank=4, alpha=6, **layers))
+    await model.forward_backward(family(), "cross_entropy")
+    await model.optim_step(AdamParams(learning_rate=0.02))
+    await model.save(tmp_path)
+    stock = AutoModelForCausalLM.from_pretrained(tiny_model(architecture))
+    theirs = PeftModel.from_pretrained(stock, tmp_path, is_trainable=True).eval()
+    tokens = family()[0].tokens
+    (expected := theirs(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss).backward()
+    datum = Datum(tokens, range(1, 30), {"weights": [1 / 29] * 29})
+    assert (await model.forward_backward([datum], "cross_entropy")).loss == pytest.approx(expected.item())
+    trained = {
+        name.replace(".default", ""): each.grad
+        for name, each in theirs.named_parameters()
+        if each.requires_grad
+    }
+    assert_alike({name: each.cpu() for name, each in gradients(model).items()}, trained)
+    merged = load_module(str(tmp_path))(torch.tensor([tokens]), labels=torch.tensor([tokens])).loss
+    assert merged.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
 async def test_the_plain_path_is_transformers_own_loss(open_backend, tiny_model):

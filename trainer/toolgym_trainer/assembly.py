@@ -61,7 +61,7 @@ async def assemble(
         replicas = make_replicas(sampler, location, lora, folder.logs)
         served = VllmModel(model, replicas, pretrained, sampler, folder.scratch, is_adapter=lora is not None)
         model = await stack.enter_async_context(served.serving())
-        description += f"; {len(replicas)} vLLM replica{'s' * (len(replicas) > 1)}"
+        description += f"; {served.fleet.description}"
         if served.context_length < context_length:
             check_plan(plan, recipe.steps, renderer, context_length := served.context_length)
 
@@ -98,7 +98,9 @@ def _pace(recipe: Recipe) -> Pace:
 def _check_algorithm(algorithm: AlgorithmSettings, student: Pretrained) -> None:
     if algorithm.advantages not in ("gae", "zero", "one"):
         find_function("advantage estimator", algorithm.advantages, ESTIMATORS)
-    inputs = set(bind_loss(algorithm.loss, algorithm.loss_settings)[1])
+    inputs = {
+        name for name, required in bind_loss(algorithm.loss, algorithm.loss_settings)[1].items() if required
+    }
     offered = set(LOSS_INPUTS) - ({"logprobs"} if algorithm.episodes else set())
     if unknown := inputs - offered:
         raise InputError(

@@ -8,8 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from toolgym.errors import InputError, suggestion
 from toolgym_agent import Sampler
+from toolgym_trainer.extra import require_extra
 from toolgym_trainer.naming import load_named
 
 BACKEND_GROUP = "toolgym.backends"
@@ -43,6 +47,14 @@ class LossOutput:
     logprobs: list[list[float]]
 
 
+@dataclass(frozen=True)
+class Alternatives:
+    """Other tokens for each position of a datum, and their logprobs. Both are (positions, count)."""
+
+    tokens: NDArray[np.int64]
+    logprobs: NDArray[np.float32]
+
+
 @dataclass(frozen=True, kw_only=True)
 class AdamParams:
     """AdamW's settings for one step. A `grad_clip_norm` of 0 turns clipping off."""
@@ -63,11 +75,14 @@ class AdamParams:
 
 @dataclass(frozen=True, kw_only=True)
 class LoraParams:
-    """A LoRA adapter on every linear layer but the output layer."""
+    """A LoRA adapter, and which of the linear layers it is on."""
 
     rank: int = 32
     alpha: int = 32
     seed: int = 0
+    attention: bool = True
+    mlp: bool = True
+    output: bool = False
 
 
 class Scorer(Protocol):
@@ -86,6 +101,12 @@ class Model(Sampler, Scorer, Protocol):
 
     async def values(self, data: Sequence[Datum]) -> list[list[float]]:
         """Return the value head's estimate at each position, from the tokens before it."""
+        ...
+
+    async def alternatives(
+        self, datum: Datum, count: int, *, temperature: float = 1.0, seed: int | None = None
+    ) -> Alternatives:
+        """Return the likeliest tokens at each position or, with a seed, independent draws."""
         ...
 
     async def forward_backward(
@@ -108,7 +129,13 @@ class Model(Sampler, Scorer, Protocol):
 
     async def save(self, folder: str | Path, *, optimizer: bool = True) -> None: ...
 
-    async def load(self, folder: str | Path, *, optimizer: bool = True) -> None: ...
+    async def load(self, folder: str | Path, *, optimizer: bool = True) -> None:
+        """Without the optimizer, an adapter also takes any plain LoRA folder of peft's with its rank."""
+        ...
+
+    async def close(self) -> None:
+        """Free an adapter that is no longer needed. Closing the backend frees all."""
+        ...
 
 
 class Backend(Protocol):
@@ -135,6 +162,8 @@ def make_backend(name: str, model: str, kwargs: Mapping[str, Any]) -> Backend:
     installed = {entry.name: entry.value for entry in importlib.metadata.entry_points(group=BACKEND_GROUP)}
     if ":" not in name and name not in installed:
         raise InputError(f"there is no backend {name}; {suggestion(name, installed)}")
+    if name == "tinker":
+        require_extra("tinker", "the backend tinker", ["tinker"])
     factory = load_named("backend", installed.get(name, name))
     try:
         inspect.signature(factory).bind(model, **kwargs)

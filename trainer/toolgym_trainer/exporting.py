@@ -35,7 +35,8 @@ def export(
     import torch
     from safetensors.torch import load_file, save_file
 
-    from toolgym_trainer.local.weights import ADAPTER_FILE, load_module
+    from toolgym_trainer.local.adapter_files import ADAPTER_FILE, CONFIG_FILE
+    from toolgym_trainer.local.weights import load_module
     from toolgym_trainer.pretrained import adapter_base, inspect_model, loading, saving
 
     name, precision = str(checkpoint), getattr(torch, dtype)
@@ -45,7 +46,7 @@ def export(
     with files.atomically(out) as folder, saving(out):
         folder.mkdir()
         if base and not merge:
-            shutil.copy(checkpoint / "adapter_config.json", folder)
+            shutil.copy(checkpoint / CONFIG_FILE, folder)
             with loading(name):
                 tensors = load_file(checkpoint / ADAPTER_FILE)
             save_file({key: value.to(precision) for key, value in tensors.items()}, folder / ADAPTER_FILE)

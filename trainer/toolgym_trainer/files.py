@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from toolgym.errors import InfrastructureError
@@ -66,3 +66,12 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InfrastructureError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def allow_many_sockets() -> None:
+    """Each request in flight has one, and the usual limit on open files is 1,024."""
+    import resource  # which Windows lacks
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

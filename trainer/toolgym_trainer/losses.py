@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -38,12 +38,14 @@ def gspo(
     current: Tensor,
     logprobs: Tensor,
     advantages: Tensor,
+    sequence_ratio_mask: Tensor | None = None,
     *,
     clip_low_threshold: float = 1 - 3e-4,
     clip_high_threshold: float = 1 + 4e-4,
 ) -> Tensor:
     """One ratio for the whole datum, from Zheng et al. (2025), "Group Sequence Policy Optimization"."""
-    shared_log_ratio = (current - logprobs).mean()
+    mask = torch.ones_like(current) if sequence_ratio_mask is None else sequence_ratio_mask
+    shared_log_ratio = ((current - logprobs) * mask).sum() / mask.sum().clamp(min=1e-9)
     return ppo(
         current,
         (current - shared_log_ratio).detach(),
@@ -66,23 +68,28 @@ def cispo(
     return -(weight * advantages * current).sum()
 
 
+def dro(current: Tensor, logprobs: Tensor, advantages: Tensor, *, beta: float = 0.05) -> Tensor:
+    """The policy gradient, with a quadratic pull towards the sampler in place of a ratio."""
+    return (beta / 2 * (current - logprobs).square() - current * advantages).sum()
+
+
 def value_loss(values: Tensor, returns: Tensor, value_weights: Tensor) -> Tensor:
     return (value_weights * (values - returns).square()).sum() / 2
 
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
-    loss.__name__: loss for loss in (cross_entropy, importance_sampling, ppo, gspo, cispo)
+    loss.__name__: loss for loss in (cross_entropy, importance_sampling, ppo, gspo, cispo, dro)
 }
 
 
-def bind_loss(name: str, settings: Mapping[str, float]) -> tuple[Callable[..., Tensor], Collection[str]]:
-    """Return a named or `module:attr` loss with its settings in place, and the names of its inputs."""
+def bind_loss(name: str, settings: Mapping[str, float]) -> tuple[Callable[..., Tensor], dict[str, bool]]:
+    """Return a named or `module:attr` loss with its settings in place, and whether each input is required."""
     loss = find_function("loss", name, LOSSES)
     _, *parameters = inspect.signature(loss).parameters.values()
     known = {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
     if unknown := settings.keys() - known:
         raise InputError(f"the loss {name} has no setting {min(unknown)}")
-    inputs = [parameter.name for parameter in parameters if parameter.name not in known]
+    inputs = {each.name: each.default is each.empty for each in parameters if each.name not in known}
     return functools.partial(loss, **settings), inputs
 
 

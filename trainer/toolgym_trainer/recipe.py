@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import Field, JsonValue
@@ -32,6 +32,7 @@ from toolgym_trainer.settings_text import parse_overrides, parse_yaml
 
 FORMAT = 1
 DEFAULT_RECIPE = "quickstart"
+Shape = TypeVar("Shape", bound=Section)
 _NAMED = ("algorithm", "backend", "sampler")
 _SHORTHAND = re.compile(rf"^({'|'.join(_NAMED)})=(?=\w)")
 
@@ -101,6 +102,17 @@ class Recipe(Section):
         return {"": MixedTask(**dict(self.env), eval_kwargs=self.eval.kwargs)} if self.env else self.mix
 
 
+class Hardware(Section):
+    """The part of a recipe that a server has too."""
+
+    backend: BackendSettings = BackendSettings()
+    sampler: SamplerSettings = SamplerSettings()
+
+
+def read_hardware(overrides: Iterable[str]) -> Hardware:
+    return _validated(Hardware, _parse(overrides))
+
+
 def load_recipe(source: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Recipe:
     """Read a shipped recipe or a YAML file, by default the quick start, and apply `key=value` overrides.
 
@@ -114,7 +126,7 @@ def load_recipe(source: str | os.PathLike[str] | None = None, overrides: Iterabl
     settings.pop("versions", None)  # so that a run's config.yaml is a recipe too
     if settings.get("format", FORMAT) != FORMAT:
         raise InputError(f"{name} has format {settings['format']!r}, and this toolgym reads {FORMAT}")
-    changes = parse_overrides(_SHORTHAND.sub(r"\1.name=", each) for each in overrides)
+    changes = _parse(overrides)
     for each in (settings, changes):
         each.update({key: {"name": each[key]} for key in _NAMED if isinstance(each.get(key), str)})
     for key in _NAMED:
@@ -131,11 +143,19 @@ def load_recipe(source: str | os.PathLike[str] | None = None, overrides: Iterabl
 
 
 def validate_recipe(settings: Mapping[str, Any]) -> Recipe:
+    return _validated(Recipe, settings)
+
+
+def _parse(overrides: Iterable[str]) -> dict[str, Any]:
+    return parse_overrides(_SHORTHAND.sub(r"\1.name=", each) for each in overrides)
+
+
+def _validated(shape: type[Shape], settings: Mapping[str, Any]) -> Shape:
     try:
-        return Recipe.model_validate(dict(settings))
+        return shape.model_validate(dict(settings))
     except pydantic.ValidationError as error:
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise InputError(_explain(faults[0])) from None
+        raise InputError(_explain(faults[0], shape)) from None
 
 
 def _read(name: str) -> bytes:
@@ -172,13 +192,13 @@ def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, An
     return merged
 
 
-def _explain(fault: Mapping[str, Any]) -> str:
+def _explain(fault: Mapping[str, Any], shape: type[Section]) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "value_error":
         return str(fault["msg"]).removeprefix("Value error, ")
     if fault["type"] == "extra_forbidden":
-        in_mix = fault["loc"][0] == "mix"
-        known = list(setting_names(MixedTask, f"mix.{fault['loc'][1]}.") if in_mix else setting_names(Recipe))
+        in_mix = fault["loc"][0] == "mix" and len(fault["loc"]) > 1
+        known = list(setting_names(MixedTask, f"mix.{fault['loc'][1]}.") if in_mix else setting_names(shape))
         elsewhere = [name for name in known if name.rpartition(".")[2] == fault["loc"][-1]]
         hint = f"did you mean {elsewhere[0]}?" if elsewhere else suggestion(key, known)
         return f"there is no setting {key}; {hint}"

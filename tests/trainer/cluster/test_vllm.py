@@ -15,7 +15,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from learning import episodes_of, family, metrics_of, start_training
-from support import eventually, processes_with
+from support import VLLM_ARGS, eventually, processes_with
 from toolgym import InfrastructureError, InputError
 from toolgym_agent import SamplingParams
 from toolgym_trainer import AdamParams, Datum, LoraParams, Monitor, export, load_recipe, make_backend, train
@@ -27,15 +27,7 @@ from toolgym_trainer.vllm.server import Server
 
 pytestmark = pytest.mark.anyio
 
-ARGS = {
-    "dtype": "float32",
-    "enforce_eager": True,
-    "distributed_executor_backend": "uni",
-    "max_model_len": 512,
-    "max_num_seqs": 32,
-    "max_num_batched_tokens": 1024,
-}
-SAMPLER = {"name": "vllm", "command": os.environ["TOOLGYM_TEST_VLLM"], "args": ARGS, "tolerance": 1e-3}
+SAMPLER = {"name": "vllm", "command": os.environ["TOOLGYM_TEST_VLLM"], "args": VLLM_ARGS, "tolerance": 1e-3}
 LAUNCHED = "sampler=vllm", *(f"sampler.{key}={json.dumps(value)}" for key, value in SAMPLER.items())
 PROMPT = [*range(40, 190)]  # longer than a block of vLLM's prefix cache
 BOTH = pytest.mark.parametrize("lora", [None, LoraParams(rank=4)], ids=["full", "lora"])
@@ -43,7 +35,7 @@ BOTH = pytest.mark.parametrize("lora", [None, LoraParams(rank=4)], ids=["full", 
 
 @contextlib.contextmanager
 def running(model, log, **args):
-    settings = SamplerSettings(**SAMPLER | {"args": ARGS | args})
+    settings = SamplerSettings(**SAMPLER | {"args": VLLM_ARGS | args})
     server = Server(settings, 0, str(model), LoraParams(rank=4), log)
     replica = Replica(settings, server=server)
     try:

@@ -38,6 +38,10 @@ class FsdpModel(TrainableModel):
         copy = self._copy or await asyncio.shield(self._first_copy())
         return await copy.sample(prompt, params)
 
+    async def close(self) -> None:
+        self._copy = None
+        await self._call("close")
+
     async def _first_copy(self) -> LocalModel:
         async with self._changing:
             if self._copy is None:

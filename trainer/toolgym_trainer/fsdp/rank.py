@@ -1,5 +1,6 @@
 """What one rank holds and does, however it was started."""
 
+import itertools
 import logging
 from dataclasses import dataclass
 from datetime import timedelta
@@ -39,7 +40,8 @@ class Rank:
     def __init__(self) -> None:
         self._device = torch.device("cpu")
         self._bases: list[Base] = []
-        self._learners: list[Learner] = []
+        self._learners: dict[int, Learner] = {}
+        self._numbers = itertools.count()
 
     def handle(self, call: Call) -> Reply:
         method, arguments = call
@@ -79,15 +81,17 @@ class Rank:
         base = self._bases[number]
         place = {"rank": dist.get_rank(), "ranks": dist.get_world_size()}
         plain = bool(base.fit.obstacle)
-        self._learners.append(
-            Learner(base.network, base.open(lora), plain=plain, value_head=value_head, **place)
-        )
-        return len(self._learners) - 1
+        learner = Learner(base.network, base.open(lora), plain=plain, value_head=value_head, **place)
+        self._learners[opened := next(self._numbers)] = learner
+        return opened
 
     def run_pass(self, number: int, data: list[Datum], objective: Objective) -> PassOutput:
         return self._learners[number].run_pass(data, objective)
 
     def on_learner(self, number: int, method: str, *arguments: Any) -> Any:
+        if method == "close":
+            del self._learners[number]
+            return None
         if method == "step":
             return self._step(self._learners[number], *arguments)
         return getattr(self._learners[number], method)(*arguments)

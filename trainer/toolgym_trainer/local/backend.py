@@ -9,7 +9,7 @@ import torch
 from toolgym.errors import InfrastructureError, InputError, require_count
 from toolgym_trainer.backend import LoraParams
 from toolgym_trainer.local.base import PLAIN_ON_REQUEST, Base, warn_of_plain_path
-from toolgym_trainer.local.engine import PlainEngine, TreeEngine
+from toolgym_trainer.local.engine import Engine, PlainEngine, TreeEngine
 from toolgym_trainer.local.learner import Learner
 from toolgym_trainer.local.model import LocalModel
 from toolgym_trainer.local.network import Network
@@ -59,7 +59,7 @@ class LocalBackend:
         self._plain = plain
         self._cache_tokens = None if cache_tokens is None else require_count("cache_tokens", cache_tokens)
         self._thread = ThreadPoolExecutor(1, "toolgym-model")
-        self._models: list[LocalModel] = []
+        self._engines: dict[Base, Engine] = {}
 
     @property
     def description(self) -> str:
@@ -80,11 +80,11 @@ class LocalBackend:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)
-        for model in self._models:
-            model.engine.drop_cache()
-            for request in model.engine.waiting:
+        for engine in self._engines.values():
+            engine.drop_cache()
+            for request in engine.waiting:
                 request.fail(InfrastructureError("the backend was closed"))
-        self._models = []
+        self._engines = {}
         vars(self).pop("_base", None)
 
     @functools.cached_property
@@ -105,14 +105,16 @@ class LocalBackend:
     ) -> LocalModel:
         network, plain = base.network, bool(base.fit.obstacle)
         learner = Learner(network, base.open(lora), plain=plain, value_head=value_head)
-        engine = (
-            PlainEngine(network)
-            if plain
-            else TreeEngine(network, self._cache_tokens or self._default_cache_tokens(base.fit))
-        )
+        if base not in self._engines:
+            self._engines[base] = (
+                PlainEngine(network, self._thread)
+                if plain
+                else TreeEngine(
+                    network, self._thread, self._cache_tokens or self._default_cache_tokens(base.fit)
+                )
+            )
         layout = Layout(None if plain else self.options.pass_tokens_on(self._device.type), value_head)
-        self._models.append(LocalModel(pretrained, layout, learner, engine, self._thread))
-        return self._models[-1]
+        return LocalModel(pretrained, layout, learner, self._engines[base], self._thread)
 
     def _default_cache_tokens(self, fit: Fit) -> int:
         on_gpu = self._device.type == "cuda"

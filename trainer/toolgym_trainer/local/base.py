@@ -4,9 +4,10 @@ import logging
 
 from toolgym.errors import InputError, require_count
 from toolgym_trainer.backend import LoraParams
+from toolgym_trainer.local.adapters import Adapters
 from toolgym_trainer.local.network import Network
 from toolgym_trainer.local.self_check import Fit
-from toolgym_trainer.local.weights import Adapters, FullWeights, Weights
+from toolgym_trainer.local.weights import FullWeights, Weights
 
 logger = logging.getLogger(__name__)
 

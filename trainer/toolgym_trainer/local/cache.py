@@ -6,11 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_ROOT = -1
-
 
 class PrefixCache:
-    """A trie of tokens. Sequences hold the slots on their path; released slots stay until space is needed."""
+    """A trie of tokens under each root. Sequences hold their paths; other slots stay while there is room."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -25,20 +23,20 @@ class PrefixCache:
     def held(self) -> int:
         return len(self._holders)
 
-    def held_prefix(self, tokens: Sequence[int]) -> int:
+    def held_prefix(self, root: int, tokens: Sequence[int]) -> int:
         """How many of the first tokens some sequence holds already."""
-        slot: int | None = _ROOT
+        slot: int | None = root
         for length, token in enumerate(tokens):
             slot = self._children.get((slot, token)) if slot is not None else None
             if slot not in self._holders:
                 return length
         return len(tokens)
 
-    def extend(self, path: list[int], tokens: Sequence[int]) -> int:
+    def extend(self, root: int, path: list[int], tokens: Sequence[int]) -> int:
         """Hold slots until `path` is as long as `tokens`. Return how many, at the end, must be computed."""
         fresh = 0
         for token in tokens[len(path) :]:
-            edge = path[-1] if path else _ROOT, token
+            edge = path[-1] if path else root, token
             if edge not in self._children:
                 self._add(edge)
                 fresh += 1

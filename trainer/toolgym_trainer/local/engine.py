@@ -2,15 +2,18 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Mapping
+from concurrent.futures import Executor
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from toolgym_trainer.local.adapters import Adapter, Share
 from toolgym_trainer.local.cache import PrefixCache
 from toolgym_trainer.local.network import Network
-from toolgym_trainer.local.request import Request, sample_next
+from toolgym_trainer.local.request import Request, Source, sample_next
 from toolgym_trainer.local.tree import Run, TreeBatch
 
 MAX_RUNNING = 256
@@ -18,25 +21,31 @@ _MAX_NEW_PROMPT_TOKENS = 2048  # in one step; a single longer prompt is still re
 
 
 class Engine(ABC):
-    """Any thread may add to `waiting`. Everything else belongs to the thread that runs the model."""
+    """It serves every model of one base. Any thread may `submit`; the rest belongs to the models' thread."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, thread: Executor) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self.tokens_computed = 0
         self._network = network
+        self._thread = thread
+        self._stepping = False
+
+    def submit(self, request: Request) -> None:
+        self.waiting.append(request)
+        self._thread.submit(self._wake)
 
     @property
     def busy(self) -> bool:
         return bool(self.waiting or self.running)
 
     @torch.inference_mode()
-    def step(self, version: int) -> None:
+    def step(self) -> None:
         """Give each running request one more token. A failure goes to those requests."""
         try:
             self._retire()
             if (logits := self._next_logits()) is not None:
-                sample_next(self.running, logits, version)
+                sample_next(self.running, logits)
             self._retire()
         except Exception as error:  # noqa: BLE001  their callers raise it
             for request in self.running:
@@ -44,12 +53,35 @@ class Engine(ABC):
             self.running = []
             self.drop_cache()
 
+    def renew(self, source: Source, version: int) -> None:
+        """Its weights have changed. Its running requests keep their tokens, and read them again."""
+        source.renew(version)
+        if isinstance(source.weights, Adapter):
+            self._send_back([request for request in self.running if request.source is source])
+        else:
+            self.drop_cache()
+
     def drop_cache(self) -> None:
-        """Forget all that was computed. Running requests keep their tokens, and read them again."""
-        for request in self.running:
-            request.path, request.cache = [], None
-        self.waiting.extendleft(reversed(self.running))
-        self.running = []
+        self._send_back(self.running)
+
+    def _send_back(self, requests: list[Request]) -> None:
+        for request in requests:
+            self._release(request)
+        self.waiting.extendleft(reversed(requests))
+        sent = set(requests)
+        self.running = [request for request in self.running if request not in sent]
+
+    def _wake(self) -> None:
+        if not self._stepping:
+            self._stepping = True
+            self._thread.submit(self._take_a_turn)
+
+    def _take_a_turn(self) -> None:
+        """One step for each job, so that other work on the thread gets its turn."""
+        self.step()
+        self._stepping = False
+        if self.busy:
+            self._wake()
 
     def _retire(self) -> None:
         requests, self.running = self.running, []
@@ -79,6 +111,7 @@ class PlainEngine(Engine):
         if not self.running:
             return None
         (request,) = self.running
+        request.source.weights.activate()
         self.tokens_computed += len(request.tokens) if request.cache is None else 1
         logits, request.cache = self._network.plain_next_logits(request.tokens, request.cache)
         return logits[None]
@@ -88,11 +121,11 @@ class TreeEngine(Engine):
     """Requests join and leave between steps, and a step reads new prompts beside the running samples.
 
     Tokens that requests share are computed once, whether they come from a prompt, from an earlier turn, or
-    from samples that have agreed so far.
+    from samples that have agreed so far. Requests for different adapters run in one batch.
     """
 
-    def __init__(self, network: Network, cache_tokens: int) -> None:
-        super().__init__(network)
+    def __init__(self, network: Network, thread: Executor, cache_tokens: int) -> None:
+        super().__init__(network, thread)
         self._cache = PrefixCache(cache_tokens)
 
     def drop_cache(self) -> None:
@@ -103,22 +136,24 @@ class TreeEngine(Engine):
         self._cache.release(request.path)
 
     def _next_logits(self) -> Tensor | None:
-        fresh = {request: self._cache.extend(request.path, request.tokens) for request in self.running}
+        fresh = {request: self._extend(request) for request in self.running}
         self._admit(fresh)
         if not self.running:
             return None
-        self.running.sort(key=lambda request: request.tokens)
+        self.running.sort(key=lambda request: (request.source.root, request.tokens))
         computed = {
             slot for request in self.running for slot in request.path[len(request.path) - fresh[request] :]
         }
         runs, slots = [], []
+        tokens: Counter[Source] = Counter()
         for request in self.running:
             count = fresh[request]
             if request.path[-1] not in computed:  # all cached, but the cache holds no logits
                 computed.add(request.path[-1])
                 count = 1
             if count:
-                runs.append(Run(request.tokens[-count:], np.asarray(request.path)))
+                runs.append(Run(request.tokens[-count:], np.asarray(request.path), request.source.root))
+                tokens[request.source] += count
                 slots += request.path[-count:]
         self.tokens_computed += len(slots)
         device = self._network.device
@@ -127,7 +162,22 @@ class TreeEngine(Engine):
         )
         row_of = {slot: row for row, slot in enumerate(slots)}
         rows, places = np.unique([row_of[request.path[-1]] for request in self.running], return_inverse=True)
+        self._activate(tokens)
         return self._network.tree_logits(batch, rows.tolist())[places.tolist()]
+
+    def _activate(self, tokens: Mapping[Source, int]) -> None:
+        """`tokens` counts each source's part of the batch, in order."""
+        rows = Counter({request.path[-1]: request.source for request in self.running}.values())
+        shares = [
+            Share(each.weights, tokens[each], rows[each])
+            for each in tokens
+            if isinstance(each.weights, Adapter)
+        ]
+        if shares:
+            shares[0].adapter.adapters.active = shares
+
+    def _extend(self, request: Request) -> int:
+        return self._cache.extend(request.source.root, request.path, request.tokens)
 
     def _admit(self, fresh: dict[Request, int]) -> None:
         """Start only what can finish within the cache, so that no request is ever pushed out."""
@@ -138,10 +188,11 @@ class TreeEngine(Engine):
             if request.future.done():
                 self.waiting.popleft()
                 continue
-            needed = len(request.tokens) - self._cache.held_prefix(request.tokens) + request.remaining
+            held = self._cache.held_prefix(request.source.root, request.tokens)
+            needed = len(request.tokens) - held + request.remaining
             if self.running and self._cache.held + promised + needed > self._cache.capacity:
                 return
             self.running.append(self.waiting.popleft())
-            fresh[request] = self._cache.extend(request.path, request.tokens)
+            fresh[request] = self._extend(request)
             prompt_tokens += fresh[request]
             promised += request.remaining

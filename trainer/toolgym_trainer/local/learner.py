@@ -55,15 +55,21 @@ class Learner:
         scored = data or [_FILLER]
         sizes = [len(datum.positions) for datum in scored]
         with torch.set_grad_enabled(objective.loss is not None), self._network.final_states() as states:
-            logprobs, rows = self._score(self._network, scored, objective.temperature)
-            values = self._value_head(states[0][rows]) if self._value_head else torch.zeros_like(logprobs)
+            scores = self._score(self._network, scored, objective.temperature)
+            logprobs, head = scores.of_targets(scored), self._value_head
+            values = head(states[0][scores.state_rows]) if head else torch.zeros_like(logprobs)
+            alternatives = scores.alternatives(*objective.alternatives) if objective.alternatives else None
+            del scores  # the backward pass frees it sooner
             outputs = list(zip(data, logprobs.split(sizes), values.split(sizes), strict=False))
             loss = 0 * (logprobs.sum() + values.sum())  # so that every rank has every gradient
             if objective.loss is not None:
                 loss = loss + _summed_loss(outputs, objective.loss, objective.settings)
                 (loss * self._ranks).backward()  # ranks' gradients are averaged
         return PassOutput(
-            loss.item(), [each.tolist() for _, each, _ in outputs], [each.tolist() for _, _, each in outputs]
+            loss.item(),
+            [each.tolist() for _, each, _ in outputs],
+            [each.tolist() for _, _, each in outputs],
+            alternatives,
         )
 
     def step(self, adam: AdamParams) -> float:
@@ -117,7 +123,7 @@ def _summed_loss(
     loss_of, names = bind_loss(name, settings)
     losses = []
     for datum, logprobs, values in outputs:
-        inputs = {key: logprobs.new_tensor(datum.inputs[key]) for key in names}
+        inputs = {key: logprobs.new_tensor(datum.inputs[key]) for key in names if key in datum.inputs}
         if datum.on_policy and "logprobs" in inputs:
             inputs["logprobs"] = logprobs.detach()
         losses.append(loss_of(logprobs, **inputs))

@@ -13,7 +13,7 @@ from toolgym_trainer.backend import Datum
 from toolgym_trainer.local.engine import Engine
 from toolgym_trainer.local.learner import Learner
 from toolgym_trainer.local.passes import Objective, PassOutput
-from toolgym_trainer.local.request import Request
+from toolgym_trainer.local.request import Request, Source
 from toolgym_trainer.local.scoring import check_prompt
 from toolgym_trainer.local.trainable import Layout, TrainableModel
 from toolgym_trainer.pretrained import Pretrained
@@ -32,16 +32,17 @@ class LocalModel(TrainableModel):
         self.engine = engine
         self._learner = learner
         self._thread = thread
-        self._stepping = False
+        self._source = Source(learner.weights)
 
     async def sample(self, prompt: Sequence[int], params: SamplingParams) -> Sample:
         check_prompt(
             prompt, params.max_tokens, self._pretrained.vocabulary_size, self._pretrained.context_length
         )
-        request = Request(prompt, params, self._pretrained.decode)
-        self.engine.waiting.append(request)
-        self._thread.submit(self._wake_engine)
+        self.engine.submit(request := Request(self._source, prompt, params, self._pretrained.decode))
         return await asyncio.wrap_future(request.future)
+
+    async def close(self) -> None:
+        """Nothing else holds on to it."""
 
     async def set_weights(self, tensors: Mapping[str, Tensor], version: int) -> None:
         """Become a copy of weights that are trained elsewhere."""
@@ -54,7 +55,7 @@ class LocalModel(TrainableModel):
         def work() -> Any:
             result = getattr(self._learner, method)(*arguments)
             self.version = self.version + 1 if version is None else version
-            self.engine.drop_cache()
+            self.engine.renew(self._source, self.version)
             return result
 
         return await self._run(work)
@@ -79,20 +80,7 @@ class LocalModel(TrainableModel):
         """Between two passes the engine may take as long as a pass did, so that episodes go on."""
         until = time.monotonic() + seconds
         while self.engine.busy and time.monotonic() < until:
-            self.engine.step(self.version)
+            self.engine.step()
 
     async def _run(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(work))
-
-    def _wake_engine(self) -> None:
-        if not self._stepping:
-            self._stepping = True
-            self._thread.submit(self._step_engine)
-
-    def _step_engine(self) -> None:
-        """One step for each job, so that other work on the thread gets its turn."""
-        self.weights.activate()
-        self.engine.step(self.version)
-        self._stepping = False
-        if self.engine.busy:
-            self._wake_engine()

@@ -8,18 +8,19 @@ from itertools import pairwise
 
 import numpy as np
 
-from toolgym_trainer.backend import Datum
+from toolgym_trainer.backend import Alternatives, Datum
 from toolgym_trainer.local.scoring import tokens_read
 from toolgym_trainer.local.tree import common_length
 
 
 @dataclass(frozen=True)
 class Objective:
-    """With no loss, a pass leaves the gradients alone."""
+    """With no loss, a pass leaves the gradients alone. `alternatives` is a count, and a seed for draws."""
 
     temperature: float = 1.0
     loss: str | None = None
     settings: Mapping[str, float] = field(default_factory=dict)
+    alternatives: tuple[int, int | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class PassOutput:
     loss: float
     logprobs: list[list[float]]
     values: list[list[float]]
+    alternatives: Alternatives | None = None
 
 
 @dataclass

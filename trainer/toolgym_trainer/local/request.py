@@ -1,8 +1,10 @@
 """One sample in progress, and how its next token is chosen."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,14 +14,34 @@ from torch import Tensor
 from toolgym.errors import InfrastructureError
 from toolgym_agent import Sample, SamplingParams
 from toolgym_trainer.local.network import tempered_logprobs
+from toolgym_trainer.local.weights import Weights
+
+_roots = itertools.count(-1, -1)
+
+
+@dataclass(eq=False)
+class Source:
+    """Weights to sample from. `root` is where the cache keeps what they computed, and is no slot's number."""
+
+    weights: Weights
+    version: int = 0
+    root: int = field(default_factory=_roots.__next__)
+
+    def renew(self, version: int) -> None:
+        self.version, self.root = version, next(_roots)
 
 
 class Request:
     """It draws from its own random stream, so its tokens do not depend on the rest of the batch."""
 
     def __init__(
-        self, prompt: Sequence[int], params: SamplingParams, decode: Callable[[list[int]], str]
+        self,
+        source: Source,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        decode: Callable[[list[int]], str],
     ) -> None:
+        self.source = source
         self.tokens = list(prompt)
         self.params = params
         self.random = np.random.default_rng(params.seed % 2**64)
@@ -34,11 +56,14 @@ class Request:
     def remaining(self) -> int:
         return self.params.max_tokens - len(self._logprobs)
 
-    def append(self, token: int, logprob: float, version: int) -> None:
+    def append(self, token: int, logprob: float) -> None:
         """Add a sampled token, and deliver the sample if that ends it."""
+        if not math.isfinite(logprob):
+            self.fail(InfrastructureError("the model's output is not finite, so its weights have diverged"))
+            return
         self.tokens.append(token)
         self._logprobs.append(logprob)
-        self._versions.append(version)
+        self._versions.append(self.source.version)
         stopped = token in self.params.stop_tokens or self._ends_with_stop_string()
         if (stopped or not self.remaining) and self.future.set_running_or_notify_cancel():
             sampled = self.tokens[-len(self._logprobs) :]
@@ -57,7 +82,7 @@ class Request:
         return any(stop in tail for stop in stops)
 
 
-def sample_next(requests: Sequence[Request], logits: Tensor, version: int) -> None:
+def sample_next(requests: Sequence[Request], logits: Tensor) -> None:
     """Give each request a token from its row of the (requests, vocabulary) logits."""
     for temperature in {request.params.temperature for request in requests}:
         rows = [row for row, request in enumerate(requests) if request.params.temperature == temperature]
@@ -65,12 +90,21 @@ def sample_next(requests: Sequence[Request], logits: Tensor, version: int) -> No
         if temperature == 0:
             tokens = logprobs.argmax(-1, keepdim=True)
         else:
+            for place, row in enumerate(rows):
+                if (params := requests[row].params).top_k or params.top_p < 1:
+                    logprobs[place] = _truncated(logprobs[place], params)
             tokens = _draw(logprobs.exp(), [requests[row].random for row in rows])
         chosen = logprobs.gather(-1, tokens)
-        if not chosen.isfinite().all():
-            raise InfrastructureError("the model's output is not finite, so its weights have diverged")
         for row, [token], [logprob] in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
-            requests[row].append(token, logprob, version)
+            requests[row].append(token, logprob)
+
+
+def _truncated(logprobs: Tensor, params: SamplingParams) -> Tensor:
+    """Keep the `top_k` likeliest tokens, and of those the fewest that hold `top_p` of their probability."""
+    best, tokens = logprobs.topk(min(params.top_k or len(logprobs), len(logprobs)))
+    chances = best.softmax(-1)
+    kept = best.masked_fill(chances.cumsum(-1) - chances >= params.top_p, -torch.inf)
+    return torch.full_like(logprobs, -torch.inf).scatter(-1, tokens, kept.log_softmax(-1))
 
 
 def _draw(probabilities: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:

@@ -1,25 +1,45 @@
 """The learner's logprobs: over prefix trees, and the plain twin that runs one sequence at a time."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from toolgym.errors import InputError
-from toolgym_trainer.backend import Datum
+from toolgym_trainer.backend import Alternatives, Datum
 from toolgym_trainer.local.network import Network, tempered_logprobs
 from toolgym_trainer.local.tree import Run, Slots, TreeBatch, common_length
 
-# For every position of every datum in turn: its logprob, and its row among the output layer's inputs.
-Scores = tuple[Tensor, list[int]]
+
+@dataclass(frozen=True)
+class Scores:
+    """For every position of every datum in turn: its row of `distributions`, and of the last states."""
+
+    distributions: Tensor
+    places: list[int]
+    state_rows: list[int]
+
+    def of_targets(self, data: Sequence[Datum]) -> Tensor:
+        return self.distributions[self.places, [target for datum in data for target in _targets(datum)]]
+
+    def alternatives(self, count: int, seed: int | None) -> Alternatives:
+        distributions = self.distributions[self.places]
+        if seed is None:
+            tokens = distributions.topk(count).indices
+        else:
+            random = torch.Generator(distributions.device).manual_seed(seed % 2**64)
+            tokens = distributions.exp().multinomial(count, replacement=True, generator=random)
+        return Alternatives(tokens.cpu().numpy(), distributions.gather(-1, tokens).cpu().numpy())
 
 
 def plain_logprobs(network: Network, data: Sequence[Datum], temperature: float) -> Scores:
     (datum,) = data
-    rows = [position - 1 for position in datum.positions]
-    logits = network.plain_logits(tokens_read(datum))[rows]
-    return tempered_logprobs(logits, temperature)[range(len(rows)), _targets(datum)], rows
+    state_rows = [position - 1 for position in datum.positions]
+    rows, places = np.unique(state_rows, return_inverse=True)
+    logits = network.plain_logits(tokens_read(datum))[rows.tolist()]
+    return Scores(tempered_logprobs(logits, temperature), places.tolist(), state_rows)
 
 
 def tree_logprobs(network: Network, data: Sequence[Datum], temperature: float) -> Scores:
@@ -28,8 +48,7 @@ def tree_logprobs(network: Network, data: Sequence[Datum], temperature: float) -
     scored = [path[np.asarray(datum.positions) - 1] for datum, path in zip(data, paths, strict=True)]
     rows, places = np.unique(np.concatenate(scored), return_inverse=True)
     logits = network.tree_logits(TreeBatch(runs, network.device), torch.from_numpy(rows))
-    targets = [target for datum in data for target in _targets(datum)]
-    return tempered_logprobs(logits, temperature)[places.tolist(), targets], places.tolist()
+    return Scores(tempered_logprobs(logits, temperature), places.tolist(), places.tolist())
 
 
 def check_prompt(prompt: Sequence[int], max_tokens: int, vocabulary_size: int, context: int) -> None:

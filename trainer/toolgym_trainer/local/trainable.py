@@ -1,5 +1,6 @@
 """What a model does alike, wherever its learner runs: checking data, cutting it, and its folder's layout."""
 
+import asyncio
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -7,10 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from toolgym.errors import InputError
 from toolgym_agent.sampling import check_temperature
-from toolgym_trainer.backend import AdamParams, Datum, LossOutput
+from toolgym_trainer.backend import AdamParams, Alternatives, Datum, LossOutput
 from toolgym_trainer.files import make_readable
+from toolgym_trainer.local.adapter_files import CONFIG_FILE
 from toolgym_trainer.local.learner import OPTIMIZER_FILE
 from toolgym_trainer.local.passes import Objective, PassOutput, plan_passes
 from toolgym_trainer.local.scoring import check_datum
@@ -44,6 +48,16 @@ class TrainableModel(ABC):
         self._require_value_head()
         return (await self._score(data, Objective())).values
 
+    async def alternatives(
+        self, datum: Datum, count: int, *, temperature: float = 1.0, seed: int | None = None
+    ) -> Alternatives:
+        if not 0 < count <= self._pretrained.vocabulary_size:
+            raise InputError(
+                f"there can be 1 to {self._pretrained.vocabulary_size} alternatives, not {count}"
+            )
+        found = (await self._score([datum], Objective(temperature, alternatives=(count, seed)))).alternatives
+        return found or Alternatives(np.empty((0, count), np.int64), np.empty((0, count), np.float32))
+
     async def forward_backward(
         self,
         data: Sequence[Datum],
@@ -67,14 +81,17 @@ class TrainableModel(ABC):
         if optimizer:
             await self._call("save_optimizer", folder)
         with saving(folder):
-            self._pretrained.tokenizer.save_pretrained(folder)
+            if not (folder / CONFIG_FILE).exists():  # an adapter has its base's
+                self._pretrained.tokenizer.save_pretrained(folder)
             (folder / STATE_FILE).write_text(json.dumps({"format": FORMAT, "version": version}))
             make_readable(folder)
 
     async def load(self, folder: str | Path, *, optimizer: bool = True) -> None:
         folder = _for_any_rank(folder)
-        with loading(str(folder)):
-            state = json.loads((folder / STATE_FILE).read_bytes())
+        state = {"format": FORMAT, "version": 0}
+        if (folder / STATE_FILE).exists() or not (folder / CONFIG_FILE).exists():
+            with loading(str(folder)):
+                state = json.loads((folder / STATE_FILE).read_bytes())
         if state.get("format") != FORMAT:
             raise InputError(f"{folder} has format {state.get('format')!r}, and this toolgym reads {FORMAT}")
         if optimizer and not (folder / OPTIMIZER_FILE).is_file():
@@ -100,13 +117,15 @@ class TrainableModel(ABC):
         """Both lists are by round and then by rank."""
 
     async def _score(self, data: Sequence[Datum], objective: Objective) -> PassOutput:
-        self._check(data, objective)
-        plan = plan_passes(data, self._layout.pass_tokens, self._layout.ranks)
+        await asyncio.to_thread(self._check, data, objective)  # a large batch would hold up the event loop
+        plan = await asyncio.to_thread(plan_passes, data, self._layout.pass_tokens, self._layout.ranks)
         rounds = [[[data[number] for number in each.numbers] for each in passes] for passes in plan]
         outputs = [output for each in await self._run_rounds(rounds, objective) for output in each]
-        whole = PassOutput(
-            sum((output.loss for output in outputs), 0.0), [[] for _ in data], [[] for _ in data]
+        loss, alternatives = (
+            sum((each.loss for each in outputs), 0.0),
+            outputs[0].alternatives if outputs else None,
         )
+        whole = PassOutput(loss, [[] for _ in data], [[] for _ in data], alternatives)
         for each, output in zip((each for passes in plan for each in passes), outputs, strict=True):
             for number, logprobs, values in zip(each.numbers, output.logprobs, output.values, strict=True):
                 whole.logprobs[number], whole.values[number] = logprobs, values
@@ -115,9 +134,9 @@ class TrainableModel(ABC):
     def _check(self, data: Sequence[Datum], objective: Objective) -> None:
         """Before any work, so that a bad datum leaves no part of a gradient behind."""
         check_temperature(objective.temperature)
-        inputs = () if objective.loss is None else bind_loss(objective.loss, objective.settings)[1]
+        inputs = {} if objective.loss is None else bind_loss(objective.loss, objective.settings)[1]
         for number, datum in enumerate(data):
-            needed = [*inputs]
+            needed = [key for key, required in inputs.items() if required or key in datum.inputs]
             if objective.loss is not None and "returns" in datum.inputs:
                 self._require_value_head()
                 needed += ["returns", "value_weights"]

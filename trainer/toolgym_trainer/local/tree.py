@@ -31,10 +31,14 @@ Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Run:
-    """New tokens in a row. `path` holds the slots from the root down, and ends with theirs."""
+    """New tokens in a row. `path` holds the slots from the root down, and ends with theirs.
+
+    Runs of different `owner`s never share a block, since no mask keeps a NaN out.
+    """
 
     tokens: Sequence[int]
     path: Slots
+    owner: int = 0
 
     @property
     def positions(self) -> range:
@@ -115,7 +119,7 @@ def _pack(runs: Sequence[Run], block_cost: int) -> list[_Block]:
     blocks: list[_Block] = []
     for run in _shortened(runs):
         queries, keys = len(run.tokens), len(run.path)
-        if blocks:
+        if blocks and blocks[-1].runs[-1].owner == run.owner:
             last = blocks[-1]
             joint = last.queries + queries, last.keys + keys - common_length(last.runs[-1].path, run.path)
             if cost(*joint) <= cost(last.queries, last.keys) + cost(queries, keys):
@@ -130,7 +134,7 @@ def _shortened(runs: Sequence[Run]) -> Iterator[Run]:
     for run in runs:
         for start in range(0, len(run.tokens), _MAX_RUN):
             tokens = run.tokens[start : start + _MAX_RUN]
-            yield Run(tokens, run.path[: run.positions[start] + len(tokens)])
+            yield Run(tokens, run.path[: run.positions[start] + len(tokens)], run.owner)
 
 
 def _visible(runs: Sequence[Run], slots: Slots, window: int | None) -> NDArray[np.bool_]:

@@ -3,9 +3,8 @@
 import asyncio
 import dataclasses
 import logging
-import resource
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 import cachetools
 
@@ -13,13 +12,20 @@ from toolgym.errors import InfrastructureError
 from toolgym_agent import Sample, SamplingParams
 from toolgym_agent.player import all_of
 from toolgym_agent.sampling import derive_seed
-from toolgym_trainer.vllm.replica import TESTED_SERIES, Replica, ReplicaDownError
+from toolgym_trainer.files import allow_many_sockets
+from toolgym_trainer.vllm.replica import TESTED_SERIES, Generated, Replica, ReplicaDownError
 
 logger = logging.getLogger(__name__)
 
 MAX_LOSSES = 3  # of one replica, between two updates that reached it
 _AFFINITIES = 100_000
-_OPEN_FILES = 65_536
+
+
+Generate = Callable[[Replica, Sequence[int], SamplingParams], Awaitable[Generated]]
+
+
+async def _generate(replica: Replica, prompt: Sequence[int], params: SamplingParams) -> Generated:
+    return await replica.generate(prompt, params)
 
 
 class Fleet:
@@ -42,14 +48,25 @@ class Fleet:
         self._failure: str | None = None
         self._ready = asyncio.Event()
 
+    @property
+    def description(self) -> str:
+        return f"{len(self.replicas)} vLLM replica{'s' * (len(self.replicas) > 1)}"
+
+    @property
+    def context_length(self) -> int:
+        """vLLM would cut a longer sample short without a word."""
+        return min(replica.context_length for replica in self.replicas)
+
     async def start(self) -> None:
         """No replica serves until it is admitted."""
-        _allow_many_sockets()
+        allow_many_sockets()
         for release in set(await all_of(replica.start() for replica in self.replicas)):
             if not release.startswith(TESTED_SERIES):
                 logger.warning("This is vLLM %s, and toolgym was tested with %sx.", release, TESTED_SERIES)
 
-    async def sample(self, prompt: Sequence[int], params: SamplingParams) -> Sample:
+    async def sample(
+        self, prompt: Sequence[int], params: SamplingParams, generate: Generate = _generate
+    ) -> Sample:
         """A sample that new weights or a lost replica cut short goes on from the tokens that it has."""
         tokens: list[int] = []
         logprobs: list[float] = []
@@ -61,7 +78,7 @@ class Fleet:
             seed = derive_seed(params.seed, known) if known else params.seed
             rest = dataclasses.replace(params, max_tokens=params.max_tokens - known, seed=seed)
             try:
-                more, their_logprobs, ending = await replica.generate([*prompt, *tokens], rest)
+                more, their_logprobs, ending = await generate(replica, [*prompt, *tokens], rest)
             except ReplicaDownError as error:
                 if replica.life == life:
                     self.lose(replica, error)
@@ -88,6 +105,10 @@ class Fleet:
         finally:
             self._held = False
             self._update_readiness()
+        self.forgive()
+
+    def forgive(self) -> None:
+        """The run has moved on, so earlier losses no longer count."""
         self._losses |= dict.fromkeys(self.serving, 0)
 
     def admit(self, replica: Replica) -> None:
@@ -148,10 +169,3 @@ class Fleet:
             if any(stop in text for stop in stops):
                 return end
         return None
-
-
-def _allow_many_sockets() -> None:
-    """Each request in flight has one, and the usual limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))

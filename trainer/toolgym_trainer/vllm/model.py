@@ -18,7 +18,7 @@ from toolgym_trainer.local.scoring import check_prompt
 from toolgym_trainer.pretrained import Pretrained, adapter_base
 from toolgym_trainer.settings import SamplerSettings
 from toolgym_trainer.vllm.fleet import Fleet
-from toolgym_trainer.vllm.probes import PROBE_TEXT, Probe
+from toolgym_trainer.vllm.probes import Probe
 from toolgym_trainer.vllm.replica import Replica, ReplicaDownError
 from toolgym_trainer.vllm.server import Server, find_command
 from toolgym_trainer.vllm.transfer import Route
@@ -70,7 +70,7 @@ class VllmModel:
         self._settings = settings
         self._scratch = scratch.absolute()
         self._is_adapter = is_adapter
-        self._probe = Probe(learner, pretrained.tokenizer.encode(PROBE_TEXT)[:48], settings.tolerance)
+        self._probe = Probe(learner, pretrained, settings.tolerance)
         self._changing = asyncio.Lock()
         self._saves = 0
 
@@ -79,10 +79,7 @@ class VllmModel:
 
     @property
     def context_length(self) -> int:
-        """vLLM would cut a longer sample short without a word."""
-        return min(
-            self._pretrained.context_length, *(replica.context_length for replica in self.fleet.replicas)
-        )
+        return min(self._pretrained.context_length, self.fleet.context_length)
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[Model]:

@@ -6,31 +6,36 @@ import numpy as np
 
 from toolgym.errors import InfrastructureError, InputError
 from toolgym_agent import SamplingParams
-from toolgym_trainer.backend import Datum, Scorer
+from toolgym_agent.player import all_of
+from toolgym_trainer.backend import Datum, Model
+from toolgym_trainer.pretrained import Pretrained
 from toolgym_trainer.vllm.replica import Replica
 
-PROBE_TEXT = (
+_TEXT = (
     "The ferry leaves at a quarter past nine, and takes forty minutes to reach the island. "
     "If 12 + 30 = 42, then the answer is 42."
 )
 _TRIAL_TEMPERATURE = 0.5
+_STRIDE = 3
 _UNMOVED = 1e-7
 _MOVED = 1e-3
 
 
 class Probe:
-    def __init__(self, learner: Scorer, tokens: list[int], tolerance: float) -> None:
+    def __init__(self, learner: Model, pretrained: Pretrained, tolerance: float) -> None:
         self._learner = learner
-        self._tokens = tokens
+        self._tokens = pretrained.tokenizer.encode(_TEXT)[:48]
         self._tolerance = tolerance
         self._last_moved: dict[tuple[Replica, int], tuple[list[float], list[float]]] = {}
 
     async def expected(self) -> list[float]:
         return (await self._learner.forward([Datum(self._tokens, range(1, len(self._tokens)))]))[0]
 
-    async def check_weights(self, replica: Replica, expected: list[float]) -> None:
+    async def check_weights(
+        self, replica: Replica, expected: list[float], adapter: str | None = None
+    ) -> None:
         """One small update hides within the tolerance, but it cannot leave every logprob as it was."""
-        found = await replica.score(self._tokens)
+        found = await self._ask(replica, adapter)
         before = self._last_moved.get(key := (replica, replica.life))
         failed = f"the weights did not reach vLLM at {replica.url}"
         if not (gap := _gap(found, expected)) <= self._tolerance:
@@ -56,6 +61,22 @@ class Probe:
                 f"vLLM at {replica.url} reports logprobs from before the temperature: "
                 "start it with --logprobs-mode processed_logprobs"
             )
+
+    async def _ask(self, replica: Replica, adapter: str | None) -> list[float]:
+        return await replica.score(self._tokens, adapter)
+
+
+class GreedyProbe(Probe):
+    """It compares the likeliest tokens, since vLLM scores no prompts once adapters reach the output."""
+
+    async def expected(self) -> list[float]:
+        best = await self._learner.alternatives(Datum(self._tokens, range(1, len(self._tokens), _STRIDE)), 1)
+        return [float(logprob) for (logprob,) in best.logprobs]
+
+    async def _ask(self, replica: Replica, adapter: str | None) -> list[float]:
+        greedy, ends = SamplingParams(max_tokens=1, temperature=0), range(1, len(self._tokens), _STRIDE)
+        answers = await all_of(replica.generate(self._tokens[:end], greedy, adapter) for end in ends)
+        return [logprob for _, logprobs, _ in answers for logprob in logprobs]
 
 
 def _gap(first: Sequence[float], second: Sequence[float]) -> float:

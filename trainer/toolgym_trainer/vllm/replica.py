@@ -16,6 +16,9 @@ from toolgym_trainer.settings import SamplerSettings
 from toolgym_trainer.vllm.server import Server
 
 TESTED_SERIES = "0.35."
+# Tokens, their logprobs, and why they end: "stop", "length", or "abort" for new weights.
+Generated = tuple[list[int], list[float], str]
+
 _FULL_WEIGHTS = "toolgym-weights-"
 _POLL_SECONDS = 0.5
 _HEALTH_SECONDS = 10
@@ -38,6 +41,7 @@ class Replica:
         self._server = server
         self._base_name = ""
         self._adapter: str | None = None
+        self._adapters: set[str] = set()
         self._label = ""
         self._paused = False
         self._idle = asyncio.Event()
@@ -53,7 +57,7 @@ class Replica:
 
     async def start(self) -> str:
         """Launch it if it is ours, wait until it answers, and return its release."""
-        self.life, self._adapter = self.life + 1, None
+        self.life, self._adapter, self._adapters = self.life + 1, None, set()
         if self._server:
             self.url = self._server.launch()
         await self._wait_for_health()
@@ -69,17 +73,17 @@ class Replica:
             with contextlib.suppress(InfrastructureError, InputError, TimeoutError):
                 async with asyncio.timeout(_HEALTH_SECONDS):
                     await self._request("POST", "/resume")
-                    await self._unload_adapter()
+                    for name in list(self._adapters):
+                        await self.remove_adapter(name)
         await self._client.aclose()
 
     async def generate(
-        self, prompt: Sequence[int], params: SamplingParams
-    ) -> tuple[list[int], list[float], str]:
-        """Return tokens, their logprobs, and why they end: "stop", "length", or "abort" for new weights."""
+        self, prompt: Sequence[int], params: SamplingParams, adapter: str | None = None
+    ) -> Generated:
         self.in_flight += 1
         self._idle.clear()
         try:
-            choice = await self._complete(prompt, params)
+            choice = await self._complete(prompt, params, adapter)
         except _BusyError:
             if not self._paused:
                 raise
@@ -91,9 +95,9 @@ class Replica:
         tokens = choice["token_ids"] or []
         return tokens, choice["logprobs"]["token_logprobs"] if tokens else [], choice["finish_reason"]
 
-    async def score(self, tokens: Sequence[int]) -> list[float]:
+    async def score(self, tokens: Sequence[int], adapter: str | None = None) -> list[float]:
         """The plain logprob of every token but the first."""
-        choice = await self._complete(tokens, SamplingParams(max_tokens=1), prompt_logprobs=0)
+        choice = await self._complete(tokens, SamplingParams(max_tokens=1), adapter, prompt_logprobs=0)
         pairs = zip(tokens[1:], choice["prompt_logprobs"][1:], strict=True)
         return [entry[str(token)]["logprob"] for token, entry in pairs]
 
@@ -120,28 +124,37 @@ class Replica:
 
     async def load_adapter(self, folder: Path) -> None:
         """Under a new name, since vLLM keeps what it computed for one that is replaced."""
-        await self._unload_adapter()
+        if self._adapter:
+            await self.remove_adapter(self._adapter)
+        self._adapter = await self.add_adapter(folder)
+
+    async def add_adapter(self, folder: Path) -> str:
         name = f"toolgym-{secrets.token_hex(8)}"
         await self._request(
             "POST", "/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(folder)}
         )
-        self._adapter = name
+        self._adapters.add(name)
+        return name
+
+    async def remove_adapter(self, name: str) -> None:
+        if name in self._adapters:
+            self._adapters.remove(name)
+            await self._request("POST", "/v1/unload_lora_adapter", json={"lora_name": name})
 
     async def count_workers(self) -> int:
         return int((await self._request("GET", "/get_world_size"))["world_size"])
 
-    async def _unload_adapter(self) -> None:
-        if name := self._adapter:
-            self._adapter = None
-            await self._request("POST", "/v1/unload_lora_adapter", json={"lora_name": name})
-
-    async def _complete(self, prompt: Sequence[int], params: SamplingParams, **extra: Any) -> Any:
+    async def _complete(
+        self, prompt: Sequence[int], params: SamplingParams, adapter: str | None, **extra: Any
+    ) -> Any:
         label = self._label
         body = {
-            "model": self._adapter or self._base_name,
+            "model": adapter or self._adapter or self._base_name,
             "prompt": list(prompt),
             "max_tokens": params.max_tokens,
             "temperature": params.temperature,
+            "top_p": params.top_p,
+            "top_k": params.top_k or 0,
             "seed": params.seed % 2**63,
             "stop": list(params.stop_strings),
             "stop_token_ids": sorted(params.stop_tokens),
@@ -189,8 +202,6 @@ class Replica:
 
 # Every setting that a model's own generation defaults could otherwise fill.
 _ALWAYS = {
-    "top_p": 1.0,
-    "top_k": 0,
     "min_p": 0.0,
     "repetition_penalty": 1.0,
     "ignore_eos": True,

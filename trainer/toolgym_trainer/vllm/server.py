@@ -72,6 +72,8 @@ class Server:
         if self._lora:
             rank = min((each for each in _ADAPTER_RANKS if each >= self._lora.rank), default=self._lora.rank)
             options |= {"enable-lora": True, "max-lora-rank": rank}
+            if self._lora.output:  # or vLLM ignores that part, with no more than a line in its log
+                options["enable-lora-embedding-modules"] = True
         if settings.sync != "files":
             options["weight-transfer-config"] = {"backend": settings.sync}
         return options | {key.replace("_", "-").lstrip("-"): value for key, value in settings.args.items()}
