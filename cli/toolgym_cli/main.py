@@ -15,6 +15,7 @@ from toolgym_cli.export import export
 from toolgym_cli.listing import list_tasks
 from toolgym_cli.new import new
 from toolgym_cli.play import play
+from toolgym_cli.serve import serve
 from toolgym_cli.terminal import LogHandler, note
 from toolgym_cli.train import train
 
@@ -32,6 +33,7 @@ app.command("play")(play)
 app.command("eval")(evaluate)
 app.command("train")(train)
 app.command("export")(export)
+app.command("serve")(serve)
 app.command("check")(check)
 app.command("audit")(audit)
 app.command("new")(new)
@@ -46,7 +48,13 @@ def main() -> None:
         )  # as stderr does, in a locale that lacks a character
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would garble ours
-    for package in ("toolgym_sandboxes", "toolgym_tasks", "toolgym_agent", "toolgym_trainer"):
+    for package in (
+        "toolgym_sandboxes",
+        "toolgym_tasks",
+        "toolgym_agent",
+        "toolgym_trainer",
+        "toolgym_tinker",
+    ):
         logging.getLogger(package).addHandler(LogHandler())
         logging.getLogger(package).setLevel(logging.INFO)
     try:

@@ -1,0 +1,266 @@
+"""A backend that is a client of a Tinker endpoint: `toolgym serve`, or the hosted service."""
+
+import asyncio
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+import tinker
+import torch
+from tinker import types
+
+from toolgym.errors import InfrastructureError, InputError, ToolgymError, describe
+from toolgym_agent import Sample, SamplingParams
+from toolgym_agent.player import all_of
+from toolgym_trainer import AdamParams, Datum, LoraParams, LossOutput
+from toolgym_trainer.local.adapter_files import ADAPTER_FILE, CONFIG_FILE
+from toolgym_trainer.local.trainable import FORMAT, STATE_FILE
+from toolgym_trainer.losses import LOSSES, bind_loss
+from toolgym_trainer.pretrained import loading, saving
+
+_ALPHA = 32  # the API has no setting for it
+_EXPORT_SECONDS = 3600
+
+
+class TinkerBackend:
+    """Its key is TINKER_API_KEY, since a recipe is saved with its run.
+
+    Args:
+        model: The base model, as the endpoint names it. Its tokenizer is loaded here by that name.
+        base_url: By default TINKER_BASE_URL, and failing that the hosted service.
+    """
+
+    def __init__(self, model: str, *, base_url: str | None = None) -> None:
+        self._model = model
+        self._url = base_url or os.environ.get("TINKER_BASE_URL") or None
+        self._service = tinker.ServiceClient(base_url=self._url)
+        self.description = f"Tinker at {self._url or 'the hosted service'}"
+
+    async def open(self, lora: LoraParams | None = None, *, value_head: bool = False) -> "TinkerModel":
+        if lora is None or lora.alpha != _ALPHA:
+            raise InputError(
+                f"Tinker trains adapters with an alpha of {_ALPHA}: set lora.rank, and not lora.alpha"
+            )
+        if value_head:
+            raise InputError("Tinker has no value head, so it cannot run algorithm=ppo")
+        with _asking_tinker():
+            await self._check_reachable()
+            client = await self._service.create_lora_training_client_async(
+                self._model,
+                lora.rank,
+                lora.seed,
+                train_attn=lora.attention,
+                train_mlp=lora.mlp,
+                train_unembed=lora.output,
+            )
+        return TinkerModel(self._service, tinker.RestClient(base_url=self._url), client, self._model)
+
+    async def reference(self, model: str) -> "_Reference":
+        with _asking_tinker():
+            return _Reference(await self._service.create_sampling_client_async(base_model=model))
+
+    async def close(self) -> None:
+        with suppress(tinker.TinkerError, TimeoutError):
+            await asyncio.wait_for(self._service.close("success").result_async(), 10)
+
+    async def _check_reachable(self) -> None:
+        """The SDK would try a wrong address for five minutes."""
+        if self._url:
+            async with httpx.AsyncClient(timeout=20) as client:
+                await client.get(f"{self._url.rstrip('/')}/api/v1/healthz")
+
+
+class TinkerModel:
+    def __init__(
+        self, service: tinker.ServiceClient, rest: tinker.RestClient, client: tinker.TrainingClient, base: str
+    ) -> None:
+        self.version = 0
+        self._service = service
+        self._rest = rest
+        self._client = client
+        self._base = base
+        self._sampler: tinker.SamplingClient | None = None
+        self._changing = asyncio.Lock()
+
+    async def sample(self, prompt: Sequence[int], params: SamplingParams) -> Sample:
+        """A running sample ends on the weights that it began with."""
+        if params.stop_strings and params.stop_tokens:
+            raise InputError("Tinker stops on strings or on tokens, and not on both")
+        given = types.SamplingParams(
+            max_tokens=params.max_tokens,
+            seed=params.seed,
+            stop=[*params.stop_strings] or sorted(params.stop_tokens),
+            temperature=params.temperature,
+            top_k=params.top_k or -1,
+            top_p=params.top_p,
+        )
+        with _asking_tinker():
+            async with self._changing:
+                self._sampler = (
+                    self._sampler or await self._client.save_weights_and_get_sampling_client_async()
+                )
+                sampler, version = self._sampler, self.version
+            (found,) = (await sampler.sample_async(types.ModelInput.from_ints([*prompt]), 1, given)).sequences
+        return Sample(
+            found.tokens, found.logprobs or [], [version] * len(found.tokens), found.stop_reason == "length"
+        )
+
+    async def forward(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[list[float]]:
+        return (
+            await self._pass(self._client.forward, data, temperature, ["weights"], "cross_entropy")
+        ).logprobs
+
+    async def forward_backward(
+        self,
+        data: Sequence[Datum],
+        loss: str,
+        settings: Mapping[str, float] | None = None,
+        *,
+        temperature: float = 1.0,
+    ) -> LossOutput:
+        loss_of, inputs = bind_loss(loss, settings or {})
+        if loss in LOSSES:
+            defaults = LOSSES[loss].__kwdefaults__ or {}  # sent, since another server's may differ
+            config = {**defaults, **(settings or {})} or None
+            return await self._pass(self._client.forward_backward, data, temperature, [*inputs], loss, config)
+
+        def summed(_: object, logprobs: list[torch.Tensor]) -> tuple[Any, dict[str, float]]:
+            parts = (
+                loss_of(
+                    own[_rows(datum)],
+                    **{key: torch.tensor(datum.inputs[key]) for key in inputs.keys() & datum.inputs},
+                )
+                for datum, own in zip(data, logprobs, strict=True)
+            )
+            return sum(parts), {}
+
+        return await self._pass(self._client.forward_backward_custom, data, temperature, ["weights"], summed)
+
+    async def optim_step(self, adam: AdamParams) -> float:
+        """The norm is 0 if the endpoint reports none."""
+        given = types.AdamParams(**{name: getattr(adam, name) for name in types.AdamParams.model_fields})
+        with _asking_tinker():
+            async with self._changing:
+                metrics = (await self._client.optim_step(given).result_async()).metrics or {}
+                self.version, self._sampler = self.version + 1, None
+        return next(
+            (value for name, value in metrics.items() if "grad" in name and ("norm" in name or "l2" in name)),
+            0.0,
+        )
+
+    async def save(self, folder: str | Path, *, optimizer: bool = True) -> None:
+        """The adapter is downloaded. The optimizer stays with the endpoint, and the folder says where."""
+        name, rest, folder = f"toolgym-{self.version}-{uuid.uuid4().hex[:8]}", self._rest, Path(folder)
+        with _asking_tinker():
+            state = (await self._client.save_state(name).result_async()).path if optimizer else None
+            export = (await self._client.save_weights_external(name, _EXPORT_SECONDS).result_async()).path
+            urls = (await rest.get_external_weights_urls_async(export)).urls
+            await asyncio.to_thread(self._download, urls, folder, state)
+            await rest.delete_checkpoint_from_tinker_path_async(export)
+
+    async def load(self, folder: str | Path, *, optimizer: bool = True) -> None:
+        with loading(str(folder)):
+            state = json.loads(await asyncio.to_thread(Path(folder, STATE_FILE).read_bytes))
+        if not (path := state.get("tinker_path")):
+            raise InputError(f"{folder} was not saved with its optimizer on a Tinker endpoint")
+        service = self._service
+        restore = (
+            service.create_training_client_from_state_with_optimizer_async
+            if optimizer
+            else service.create_training_client_from_state_async
+        )
+        with _asking_tinker():
+            async with self._changing:
+                self._client, self._sampler, self.version = await restore(path), None, state["version"]
+
+    async def close(self) -> None:
+        """The API frees a model only with its session."""
+
+    async def _pass(
+        self, method: Any, data: Sequence[Datum], temperature: float, inputs: list[str], *arguments: Any
+    ) -> LossOutput:
+        _require_plain(temperature)
+        if not data:
+            return LossOutput(0.0, [])
+        with _asking_tinker():
+            output = await method([_shifted(datum, inputs) for datum in data], *arguments).result_async()
+        found = (each["logprobs"].to_numpy() for each in output.loss_fn_outputs)
+        logprobs = [own[_rows(datum)].tolist() for datum, own in zip(data, found, strict=True)]
+        return LossOutput(output.metrics["loss:sum"], logprobs)
+
+    def _download(self, urls: Mapping[str, str], folder: Path, state: str | None) -> None:
+        with saving(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in (CONFIG_FILE, ADAPTER_FILE):
+                with (
+                    httpx.stream("GET", urls[name], timeout=600) as response,
+                    (folder / name).open("wb") as file,
+                ):
+                    if not response.is_success:  # its own error would show the address, which is a key
+                        raise InfrastructureError(
+                            f"downloading {name} failed with status {response.status_code}"
+                        )
+                    file.writelines(response.iter_bytes())
+            base = str(Path(self._base).resolve()) if Path(self._base).is_dir() else self._base
+            config = json.loads((folder / CONFIG_FILE).read_bytes()) | {"base_model_name_or_path": base}
+            (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))
+            (folder / STATE_FILE).write_text(
+                json.dumps({"format": FORMAT, "version": self.version, "tinker_path": state})
+            )
+
+
+class _Reference:
+    def __init__(self, sampler: tinker.SamplingClient) -> None:
+        self._sampler = sampler
+
+    async def forward(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[list[float]]:
+        _require_plain(temperature)
+        with _asking_tinker():
+            prompts = (types.ModelInput.from_ints([*datum.tokens]) for datum in data)
+            found = await all_of(self._sampler.compute_logprobs_async(prompt) for prompt in prompts)
+        return [
+            [own[place] or 0.0 for place in datum.positions] for datum, own in zip(data, found, strict=True)
+        ]
+
+
+def _rows(datum: Datum) -> list[int]:
+    return [position - 1 for position in datum.positions]
+
+
+def _shifted(datum: Datum, inputs: list[str]) -> types.Datum:
+    """Tinker scores every token, so those that are not `positions` get inputs of 0."""
+    rows = _rows(datum)
+    if datum.targets is not None or not rows:
+        raise InputError("the Tinker backend scores a sequence's own tokens, and at least one")
+    length = max(rows) + 1
+    tensors: dict[str, Any] = {"target_tokens": np.array(datum.tokens[1 : length + 1], np.int64)}
+    for name in inputs:
+        tensors[name] = np.zeros(length, np.float32)
+        tensors[name][rows] = datum.inputs.get(name, 1.0)
+    return types.Datum(types.ModelInput.from_ints([*datum.tokens[:length]]), tensors)
+
+
+def _require_plain(temperature: float) -> None:
+    if temperature not in (0, 1):
+        raise InputError("Tinker's learner has no temperature, so train with temperature=1")
+
+
+@contextmanager
+def _asking_tinker() -> Iterator[None]:
+    try:
+        yield
+    except ToolgymError:
+        raise
+    except Exception as error:  # the SDK raises its own, httpx's, ValueError and more
+        status = getattr(error, "status_code", None)
+        ours = (
+            status in (400, 401, 403, 413)
+            or getattr(error, "category", None) == types.RequestErrorCategory.User
+        )
+        raise (InputError if ours else InfrastructureError)(f"Tinker: {describe(error, 500)}") from error

@@ -1,0 +1,165 @@
+"""Any toolgym task as a dataset for the RL loop of `tinker-cookbook`."""
+
+import atexit
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import chz
+import tinker
+from tinker_cookbook.completers import TokenCompleter, TokensWithLogprobs
+from tinker_cookbook.rl import types as rl
+
+from toolgym_agent import Budget, Reply, Sample, SamplingParams, TokenPolicy, Trajectory
+from toolgym_agent.player import Player, giving_up
+from toolgym_agent.sampling import derive_seed
+from toolgym_trainer.pretrained import inspect_model
+from toolgym_trainer.recipe import validate_recipe
+from toolgym_trainer.task_plan import plan_tasks
+
+__all__ = ["TaskDatasetBuilder"]
+
+
+@chz.chz
+class TaskDatasetBuilder(rl.RLDatasetBuilder):
+    """toolgym's own loop plays the episodes, with the model's chat template, so no renderer is needed.
+
+    Attributes:
+        model_name: For the tokenizer.
+        task: A task's id, or `module:id`.
+        task_kwargs: Its arguments.
+        test_tasks: The most tasks in the test set, which is chosen as `toolgym train` chooses it.
+    """
+
+    model_name: str
+    task: str
+    task_kwargs: dict[str, Any] = chz.field(default_factory=dict)
+    template_kwargs: dict[str, Any] = chz.field(default_factory=dict)
+    batches: int = 100
+    batch_size: int = 8
+    group_size: int = 8
+    max_turns: int | None = None
+    test_tasks: int = 64
+    seed: int = 0
+
+    async def __call__(self) -> tuple[rl.RLDataset, rl.RLDataset]:
+        sizes = {
+            "tasks_per_step": self.batch_size,
+            "group_size": self.group_size,
+            "eval": {"tasks": self.test_tasks},
+        }
+        env = {"id": self.task, "kwargs": self.task_kwargs}
+        recipe = validate_recipe({"model": self.model_name, "env": env, "seed": self.seed, **sizes})
+        pretrained, stack = inspect_model(self.model_name), ExitStack()
+        atexit.register(stack.close)  # the cookbook never closes a dataset
+        plan = stack.enter_context(plan_tasks(recipe))
+        (source,), context = plan.sources, pretrained.context_length
+        policy = _Recording(
+            TokenPolicy(_Completing(), pretrained.renderer(self.template_kwargs), context_length=context)
+        )
+        budget = Budget(
+            max_reply_tokens=context, max_turns=self.max_turns
+        )  # the cookbook's max_tokens limits it
+        trainer, tester = (Player(envs, policy, budget) for envs in (source.train_envs, source.eval_envs))
+        draws = (plan.draw(number) for number in range(self.batches * self.batch_size))
+        groups = [
+            _Group(trainer, self.task, each.index, each.group, each.seed, self.group_size) for each in draws
+        ]
+        seed = derive_seed(source.seed, "eval")
+        tests = [
+            _Group(tester, self.task, index, group, seed, 1) for group, index in enumerate(source.eval_tasks)
+        ]
+        return _Dataset(groups, self.batch_size), _Dataset(tests, len(tests))
+
+
+@dataclass
+class _Playing:
+    """One group's completer, and the turns that it has given each episode."""
+
+    completer: TokenCompleter
+    turns: dict[int, list[tuple[list[int], TokensWithLogprobs]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+
+
+@dataclass(frozen=True)
+class _Completed(Sample):
+    completion: TokensWithLogprobs
+
+
+_playing: ContextVar[_Playing] = ContextVar("playing")  # groups share a player, and each brings its completer
+
+
+class _Completing:
+    async def sample(self, prompt: Sequence[int], params: SamplingParams) -> Sample:
+        found = await _playing.get().completer(
+            tinker.ModelInput.from_ints([*prompt]), sorted(params.stop_tokens), max_tokens=params.max_tokens
+        )
+        return _Completed(
+            found.tokens, found.logprobs, [0] * len(found.tokens), found.stop_reason == "length", found
+        )
+
+
+@dataclass
+class _Recording:
+    policy: TokenPolicy
+
+    async def reply(self, episode: Trajectory, *, max_tokens: int, seed: int) -> Reply:
+        reply, turns = (
+            await self.policy.reply(episode, max_tokens=max_tokens, seed=seed),
+            _playing.get().turns,
+        )
+        del turns[id(episode)][len(episode.rewards) :]  # a failed attempt may have had the same id
+        if reply.prompt and isinstance(reply.sample, _Completed):
+            turns[id(episode)].append((reply.prompt, reply.sample.completion))
+        return reply
+
+
+@dataclass
+class _Group(rl.RolloutLoop):
+    player: Player
+    task: str
+    index: int
+    group: int
+    seed: int
+    size: int
+
+    async def run(self, policy: TokenCompleter) -> rl.TrajectoryGroup:
+        """An unscored episode is left out, and counted among the cookbook's rollout errors."""
+        _playing.set(playing := _Playing(policy))
+        episodes = await self.player.play_group(self.index, group=self.group, size=self.size, seed=self.seed)
+        scored = [episode for episode in episodes if episode.reward is not None]
+        if not scored and (failure := self.player.last_failure):
+            raise giving_up("every episode of a group", failure) from failure
+        return rl.TrajectoryGroup(
+            [_trajectory(episode, playing.turns[id(episode)]) for episode in scored],
+            [0.0] * len(scored),
+            [{**episode.parts, "tool_calls": episode.tool_calls} for episode in scored],
+            [rl.RolloutError("InfrastructureError", each.reason) for each in episodes if each.reward is None],
+        )
+
+    def logging_tags(self) -> list[str]:
+        return [self.task.replace("/", "-")]
+
+
+def _trajectory(episode: Trajectory, turns: list[tuple[list[int], TokensWithLogprobs]]) -> rl.Trajectory:
+    transitions = [
+        rl.Transition(tinker.ModelInput.from_ints(prompt), completion, reward, number == len(turns))
+        for number, ((prompt, completion), reward) in enumerate(zip(turns, episode.rewards, strict=True), 1)
+    ]
+    return rl.Trajectory(transitions, tinker.ModelInput.empty(), str(episode.stop))
+
+
+@dataclass
+class _Dataset(rl.RLDataset):
+    groups: list[_Group]
+    batch_size: int
+
+    def get_batch(self, index: int) -> Sequence[rl.RolloutLoop]:
+        return self.groups[index * self.batch_size : (index + 1) * self.batch_size]
+
+    def __len__(self) -> int:
+        return len(self.groups) // self.batch_size

@@ -1,0 +1,1 @@
+"""The server that `toolgym serve` starts."""

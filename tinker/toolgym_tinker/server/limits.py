@@ -1,0 +1,45 @@
+"""What the server refuses, and how long it waits. docs/tinker.md lists these."""
+
+from toolgym.errors import InputError
+
+BODY_BYTES = 32 * 2**20
+UPLOAD_BYTES = 8 * 2**30
+QUEUED_BYTES = 2**30
+QUEUED_CALLS = 16_384  # each sample of a request counts
+RESULT_BYTES = 2**30
+SCORES = 2**23  # positions times tokens scored at each, in one request
+SAMPLES = 1024
+STOPS = 256
+STOP_LENGTH = 1000
+SESSIONS = 4096
+SAMPLERS = 10_000  # of one session
+UNNAMED_SAMPLERS = 64  # of one session
+LOADED_SAMPLERS = 16
+LINKS = 10_000
+NAME_LENGTH = 200
+METADATA_BYTES = 2**16
+TTL_SECONDS = 10 * 366 * 86_400
+
+POLL_SECONDS = 30  # the SDK waits for 45
+RESULT_SECONDS = 330  # the SDK retries for 300
+GAP_SECONDS = 60
+SESSION_SECONDS = 900
+LINK_SECONDS = 3600
+
+
+class NotFoundError(InputError):
+    pass
+
+
+class TooLargeError(InputError):
+    pass
+
+
+class BusyError(InputError):
+    """The SDK waits, and tries again."""
+
+
+def require_at_most(what: str, value: int, limit: int) -> int:
+    if value > limit:
+        raise InputError(f"this server takes at most {limit} {what}, not {value}")
+    return value

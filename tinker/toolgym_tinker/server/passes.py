@@ -1,0 +1,114 @@
+"""A `forward` or `forward_backward` request as a call of a model."""
+
+import asyncio
+import functools
+import logging
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from tinker.proto import tinker_public_pb2 as proto
+
+from toolgym.errors import InputError, require_choice
+from toolgym_tinker.server import limits, wire
+from toolgym_trainer import Datum, LossOutput, Model
+from toolgym_trainer.losses import LOSSES, bind_loss
+
+logger = logging.getLogger(__name__)
+
+STAND_IN = "cispo"
+
+
+async def run_pass(model: Model, request: proto.ForwardBackwardRequest, *, stand_in: bool) -> bytes:
+    loss, settings = _choose_loss(request, stand_in)
+    data, shapes = await asyncio.to_thread(_read_data, request, bind_loss(loss, settings)[1])
+    if request.forward_only:
+        logprobs = await model.forward(data)
+        output = LossOutput(await asyncio.to_thread(_loss_of, data, logprobs, loss, settings), logprobs)
+    else:
+        output = await model.forward_backward(data, loss, settings)
+    return await asyncio.to_thread(wire.loss_output, output.loss, output.logprobs, shapes)
+
+
+def _choose_loss(request: proto.ForwardBackwardRequest, stand_in: bool) -> tuple[str, dict[str, float]]:
+    settings = dict(request.loss_fn_config)
+    for name, value in request.loss_fn_config_v2.items():
+        if value.HasField("text") or not math.isfinite(value.number):
+            raise InputError(f"the loss's setting {name} must be a finite number")
+        settings[name] = value.number
+    if request.head_losses:
+        raise InputError("this server has no extra heads")
+    if request.loss_fn != "stable_reinforce":
+        return require_choice("loss", request.loss_fn, LOSSES), settings  # and never a client's `module:attr`
+    if not stand_in:
+        raise InputError(
+            "stable_reinforce has no public formula, and this server refuses it: use another loss_fn"
+        )
+    if settings.pop("kl_coeff", 0):
+        raise InputError(
+            "the stand-in for stable_reinforce has no kl_coeff: put the penalty in the advantages"
+        )
+    _announce_stand_in()
+    return STAND_IN, settings
+
+
+@functools.cache
+def _announce_stand_in() -> None:
+    logger.warning(
+        "stable_reinforce has no public formula, so %s stands in for it. --no-stand-in refuses it instead.",
+        STAND_IN,
+    )
+
+
+def _read_data(
+    request: proto.ForwardBackwardRequest, inputs: Mapping[str, bool]
+) -> tuple[list[Datum], list[tuple[int, ...]]]:
+    data, shapes, scores = [], [], 0
+    for number, message in enumerate(request.data):
+        try:
+            datum, shape = _read_datum(message, inputs)
+        except InputError as error:
+            raise InputError(f"datum {number}: {error}") from None
+        scores = limits.require_at_most("scores in one request", scores + math.prod(shape), limits.SCORES)
+        data.append(datum)
+        shapes.append(shape)
+    return data, shapes
+
+
+def _read_datum(message: proto.Datum, names: Mapping[str, bool]) -> tuple[Datum, tuple[int, ...]]:
+    """The client has shifted the targets: row `i` is scored after token `i`."""
+    tokens, given = wire.read_tokens(message.model_input), message.loss_fn_inputs
+    if clips := [name for name in given if name.startswith("clip_")]:
+        raise InputError(f"{min(clips)} belongs in loss_fn_config")
+    needed = ["target_tokens", *(name for name in names if names[name] and name != "weights")]
+    if missing := [name for name in needed if name not in given]:
+        raise InputError(f"loss_fn_inputs lacks {missing[0]}")
+    targets = wire.read_tensor(given["target_tokens"])
+    if targets.dtype.kind != "i" or len(targets) != len(tokens) or not targets.size:
+        raise InputError(
+            f"target_tokens must be integers, with a row for each of the {len(tokens)} input tokens"
+        )
+    inputs = {name: wire.read_tensor(given[name]) for name in names if name in given}
+    if "weights" in names:
+        inputs.setdefault("weights", np.ones(targets.shape))
+    if "sequence_ratio_mask" in names:
+        inputs.setdefault("sequence_ratio_mask", inputs["advantages"] != 0)
+    for name, values in inputs.items():
+        if values.shape != targets.shape or not np.isfinite(values).all():
+            raise InputError(f"{name} must be finite, and of the shape of target_tokens, {[*targets.shape]}")
+    positions = np.arange(1, len(tokens) + 1).repeat(targets.size // len(tokens))
+    lists = {name: values.astype(float).ravel().tolist() for name, values in inputs.items()}
+    return Datum(tokens, positions.tolist(), lists, targets.ravel().tolist()), targets.shape
+
+
+def _loss_of(
+    data: Sequence[Datum], logprobs: list[list[float]], name: str, settings: Mapping[str, float]
+) -> float:
+    loss, _ = bind_loss(name, settings)
+    return sum(
+        loss(
+            torch.tensor(current), **{key: torch.tensor(values) for key, values in datum.inputs.items()}
+        ).item()
+        for datum, current in zip(data, logprobs, strict=True)
+    )

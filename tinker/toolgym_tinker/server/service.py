@@ -1,0 +1,80 @@
+"""The parts of one server, as its routes reach them."""
+
+import functools
+from dataclasses import dataclass
+from typing import Annotated
+
+import cachetools
+from fastapi import Depends, Request
+
+from toolgym.errors import InputError
+from toolgym_agent import Renderer
+from toolgym_tinker.server import limits
+from toolgym_tinker.server.futures import Futures
+from toolgym_tinker.server.links import Links
+from toolgym_tinker.server.pool import BASE, Pool, Saved
+from toolgym_tinker.server.sessions import Sessions
+from toolgym_tinker.server.store import Address, Store
+from toolgym_trainer import Backend, files
+from toolgym_trainer.pretrained import Pretrained
+
+
+@dataclass(kw_only=True)
+class Service:
+    """`name` is what clients call the base model."""
+
+    name: str
+    pretrained: Pretrained
+    backend: Backend
+    store: Store
+    key: str | None
+    max_clients: int
+    max_rank: int
+    stand_in: bool
+    opening: int = 0
+
+    def __post_init__(self) -> None:
+        self.futures = Futures()
+        self.sessions = Sessions(self.store, self.futures)
+        self.pool = Pool(self.backend)
+        self.links = Links()
+        self.uploads: cachetools.TTLCache[str, Saved] = cachetools.TTLCache(limits.LINKS, limits.LINK_SECONDS)
+
+    @functools.cached_property
+    def renderer(self) -> Renderer:
+        return self.pretrained.renderer()
+
+    async def tidy(self) -> None:
+        await self.sessions.end_silent()
+        self.store.delete_expired()
+        for _, abandoned in self.uploads.expire():
+            if abandoned.folder:
+                files.remove(abandoned.folder)
+
+    def require_base(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            raise limits.NotFoundError(f"this server has the model {self.name}, and not {str(name)[:200]}")
+
+    def require_rank(self, rank: int) -> int:
+        if not 0 < rank <= self.max_rank:
+            raise InputError(
+                f"the rank must lie between 1 and this server's --max-rank, {self.max_rank}, not {rank}"
+            )
+        return rank
+
+    def saved_at(self, path: str | None) -> Saved:
+        if path is None:
+            return BASE
+        folder = self.store.folder(address := Address.of(path))
+        if any(folder.glob("*.age")):
+            raise InputError(f"{path} is encrypted, so it can only be downloaded")
+        self.require_rank((lora := self.store.lora(address.run)).rank)
+        return Saved(lora, folder)
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+TheService = Annotated[Service, Depends(_service)]

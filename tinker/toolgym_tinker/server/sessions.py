@@ -1,0 +1,120 @@
+"""What each connected client holds, and how it is freed when the client goes."""
+
+import logging
+import time
+import uuid
+from collections import OrderedDict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from toolgym.errors import InputError, ToolgymError
+from toolgym_tinker.server import limits
+from toolgym_tinker.server.futures import Futures
+from toolgym_tinker.server.limits import NotFoundError
+from toolgym_tinker.server.pool import Saved
+from toolgym_tinker.server.store import Store
+from toolgym_tinker.server.turns import Turns
+from toolgym_trainer import LoraParams, Model, files
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Run:
+    """A training client's model. `in_flight` is what its in-flight samplers share."""
+
+    id: str
+    lora: LoraParams
+    model: Model
+    in_flight: Saved
+    turns: Turns = field(default_factory=Turns)
+
+
+@dataclass
+class Sampler:
+    """An unnamed sampler has no `path`, and owns its folder unless that is in flight."""
+
+    saved: Saved
+    path: str | None = None
+    owns_folder: bool = False
+
+
+@dataclass
+class Session:
+    id: str
+    last_seen: float = field(default_factory=time.monotonic)
+    runs: dict[str, Run] = field(default_factory=dict)
+    samplers: OrderedDict[str, Sampler] = field(default_factory=OrderedDict)  # the least recently used first
+
+    def add_sampler(self, number: int, sampler: Sampler) -> str:
+        """The SDK never says that it is done with one, so those that were not used for longest make room."""
+        self.samplers.setdefault(sampler_id := f"{self.id}:sample:{number}", sampler)
+        owners = [key for key, each in self.samplers.items() if each.owns_folder]
+        for key in {*owners[: -limits.UNNAMED_SAMPLERS], *[*self.samplers][: -limits.SAMPLERS]}:
+            self.drop_sampler(key)
+        return sampler_id
+
+    def drop_sampler(self, sampler_id: str) -> None:
+        sampler = self.samplers.pop(sampler_id)
+        if sampler.owns_folder and sampler.saved.folder:
+            files.remove(sampler.saved.folder)
+
+
+class Sessions:
+    def __init__(self, store: Store, futures: Futures) -> None:
+        self.live: dict[str, Session] = {}
+        self._store = store
+        self._futures = futures
+
+    def open(self, display_name: str | None, metadata: Mapping[str, Any] | None) -> str:
+        if len(self.live) >= limits.SESSIONS:
+            raise InputError(f"this server has {limits.SESSIONS} open sessions, which is its limit")
+        session = Session(str(uuid.uuid4()))
+        self._store.add_session(session.id, display_name, metadata)
+        self.live[session.id] = session
+        return session.id
+
+    def of(self, any_id: str) -> Session:
+        """The ids of models, samplers and futures all begin with their session's."""
+        if not (session := self.live.get(any_id.partition(":")[0])):
+            raise NotFoundError(
+                f"the session of {any_id[:100]} has ended, or the server was restarted: "
+                "make a new ServiceClient, and go on from a saved checkpoint"
+            )
+        session.last_seen = time.monotonic()
+        return session
+
+    def run(self, run_id: str) -> Run:
+        if not (run := self.of(run_id).runs.get(run_id)):
+            raise NotFoundError(f"there is no model {run_id[:100]}")
+        return run
+
+    def sampler(self, sampler_id: str) -> Sampler:
+        if sampler_id not in (samplers := self.of(sampler_id).samplers):
+            raise NotFoundError(
+                f"there is no sampler {sampler_id[:100]}; a session keeps the "
+                f"{limits.UNNAMED_SAMPLERS} unnamed ones used last, so give a name to weights that must stay"
+            )
+        samplers.move_to_end(sampler_id)
+        return samplers[sampler_id]
+
+    async def end(self, session_id: str, status: Mapping[str, Any]) -> None:
+        if not (session := self.live.pop(session_id, None)):
+            return
+        self._store.end_session(session_id, status)
+        await self._futures.cancel(f"{session_id}:")
+        for sampler_id in list(session.samplers):
+            session.drop_sampler(sampler_id)
+        for run in session.runs.values():
+            if run.in_flight.folder:
+                files.remove(run.in_flight.folder)
+            with suppress(ToolgymError):  # a broken backend has nothing left to free
+                await run.model.close()
+
+    async def end_silent(self) -> None:
+        for session in list(self.live.values()):
+            if time.monotonic() - session.last_seen > limits.SESSION_SECONDS:
+                logger.info("The session %s has gone silent, so its models are unloaded.", session.id)
+                await self.end(session.id, {"type": "cancelled", "detail": "it sent no heartbeat"})
