@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import json
 import re
 import sqlite3
 import threading
@@ -138,17 +139,35 @@ def test_training_starts_from_a_peft_adapter(rest, service, server, tmp_path):
         assert (path, logprobs_of(client, TOKENS)) == (again, pytest.approx(expected, abs=1e-4))
         assert learn(client, TOKENS).metrics["grad_norm"] > 0
     for config, message in [
-        ({"rank": 8}, "another shape"),
+        ({"rank": 8}, "its rank is 4, not 8"),
         ({"rank": 4, "train_mlp": False}, "up_proj, and this one is not"),
     ]:
         with pytest.raises(tinker.BadRequestError, match=message):
             upload(rest, server, tmp_path, **config)
+    save()
+    (config := tmp_path / "adapter_config.json").write_text(
+        json.dumps(json.loads(config.read_text()) | {"init_lora_weights": "pissa"})
+    )
+    with pytest.raises(tinker.BadRequestError, match="changes the base"):
+        upload(rest, server, tmp_path, rank=4)
     save(use_dora=True)
     with pytest.raises(tinker.BadRequestError, match="only plain LoRA"):
         upload(rest, server, tmp_path, rank=4)
     (tmp_path / "adapter_config.json").write_text("[")
     with pytest.raises(tinker.BadRequestError, match="Expecting value"):
         upload(rest, server, tmp_path, rank=4)
+
+
+def test_a_save_that_is_still_queued_outlasts_its_session(server, rest):
+    with server.connect() as service, server.http() as http:
+        run = service.create_lora_training_client(server.model, 4).result().model_id
+        http.post("save_weights", json={"model_id": run, "seq_id": 2, "path": "last"})
+        first = {"model_id": run, "seq_id": 1, "adam_params": {}}
+        for number in range(3, 200):
+            http.post("optim_step", json=first | {"seq_id": number})
+        http.post("save_weights", json={"model_id": run, "seq_id": 200, "path": "very last"})
+        http.post("optim_step", json=first)
+    assert len(rest.list_checkpoints(run).result().checkpoints) == 2
 
 
 def test_an_export_needs_no_key_until_it_is_deleted(new_client, rest):
@@ -205,6 +224,10 @@ def test_every_acknowledged_checkpoint_outlives_a_kill(server, tmp_path):
         assert (logprobs_of(restored, TOKENS) == expected).all()
         with second.http() as http:
             assert "server was restarted" in http.post("get_info", json={"model_id": client.model_id}).text
+        restored.save_weights_and_get_sampling_client().result()
+        service.close("success").result()
+        second.process.terminate()
+        assert (second.process.wait(60), (second.state / "scratch").exists()) == (143, False)
     with pytest.raises(InputError, match="holds adapters for"):
         Store(second.state, "another/model")
 

@@ -54,6 +54,7 @@ def run_python(server, *arguments):
     assert result.returncode == 0, result.stderr[-3000:]
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_a_run_learns_through_the_server_resumes_and_exports(recipe, talker, tmp_path):
     settings = "tasks_per_step=4", "rollout.staleness=1", "optimizer.learning_rate=0.005"
     train(recipe(*settings, "steps=10"), run := tmp_path / "run")
@@ -69,9 +70,10 @@ def test_a_run_learns_through_the_server_resumes_and_exports(recipe, talker, tmp
     assert local["eval_before"] == pytest.approx(summary["eval_after"])
 
 
-@pytest.mark.parametrize("algorithm", ["grpo", "gspo"])
+@pytest.mark.filterwarnings("error::FutureWarning")
+@pytest.mark.parametrize("algorithm", ["name=grpo", "name=gspo", "loss=dro"])
 def test_a_run_through_the_server_is_the_run_in_process(recipe, tmp_path, algorithm):
-    remote = recipe("optimizer.eps=1e-3", f"algorithm={algorithm}")
+    remote = recipe("optimizer.eps=1e-3", f"algorithm.{algorithm}")
     train(remote, tmp_path / "remote")
     train(remote.model_dump() | {"backend": {}}, tmp_path / "local")
     found, expected = (
@@ -81,6 +83,7 @@ def test_a_run_through_the_server_is_the_run_in_process(recipe, tmp_path, algori
     assert found == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_a_users_own_loss_and_a_reference_work_through_the_server(recipe, talker, tmp_path):
     own = f"algorithm.loss={losses.__name__}:importance_sampling"
     kl = "algorithm.kl=0.1", f"algorithm.reference={talker.model}"

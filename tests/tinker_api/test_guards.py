@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import subprocess
 import sys
+import time
 
 import httpx
 import numpy as np
@@ -24,7 +25,8 @@ SECRET = "tml-0123456789abcdef"
 PROMPT = tinker.ModelInput.from_ints([1, 2, 3])
 SMALL = {
     "LINK_SECONDS": 1,
-    "SESSION_SECONDS": 15,
+    "SESSION_SECONDS": 25,
+    "SESSION_SECONDS_WHEN_FULL": 5,
     "UNNAMED_SAMPLERS": 3,
     "QUEUED_CALLS": 8,
     "POLL_SECONDS": 0.2,
@@ -115,6 +117,18 @@ def test_a_silent_session_ends_and_one_with_heartbeats_does_not(strict):
         assert eventually(lambda: silent["session_id"] in strict.log.read_text())
         assert http.post("session_heartbeat", json=silent).status_code == 410
         assert learn(client, [1, 2]).metrics
+
+
+def test_a_full_server_takes_back_the_places_of_scripts_that_have_gone(strict):
+    with strict.http(SECRET) as http, strict.connect(SECRET) as service:
+        gone = http.post(
+            "create_session", json={"tags": [], "user_metadata": None, "sdk_version": "0"}
+        ).json()
+        for number in range(2):
+            model = gone | {"model_seq_id": number, "base_model": "mine", "lora_config": {"rank": 1}}
+            http.post("create_model", json=model)
+        time.sleep(SMALL["SESSION_SECONDS_WHEN_FULL"] + 0.5)
+        assert learn(service.create_lora_training_client("mine", 2).result(), [1, 2]).metrics
 
 
 def test_no_body_is_a_server_error(server):

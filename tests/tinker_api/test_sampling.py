@@ -69,6 +69,7 @@ def test_every_kind_of_logprob_matches_transformers(base, distributions):
         expected = distributions(TOKENS + sequence.tokens, 0.7)[11:-1]
         assert sequence.logprobs == pytest.approx(expected[range(6), sequence.tokens].tolist(), abs=1e-3)
         assert sequence.topk_logprobs_np.logprobs == pytest.approx(expected.topk(2).values.numpy(), abs=1e-3)
+    assert len(base.compute_logprobs(tinker.ModelInput.from_ints([5] * 1024)).result()) == 1024
     last = base.compute_logprobs(PROMPT, prompt_logprobs_last_n=2).result()
     assert last == [None] * 10 + [pytest.approx(each, abs=1e-4) for each in result.prompt_logprobs[-2:]]
 
@@ -79,7 +80,7 @@ def test_seeds_stops_and_truncation(base, server):
 
     assert tokens(4) == tokens(4)
     assert len({*tokens(4), *tokens(4, seed=1), *tokens(seed=None), *tokens(seed=None)}) == 10
-    assert tokens(temperature=0) == tokens(top_k=1) == tokens(top_p=1e-6)
+    assert tokens(temperature=0) == tokens(top_k=1) == tokens(top_p=1e-50) == tokens(temperature=1e-40)
     (free,), tokenizer = tokens(max_tokens=40, stop=[]), AutoTokenizer.from_pretrained(server.model)
     stop = next(token for token in free[2:] if tokenizer.decode(token).isalnum())
     for form in ([stop], tokenizer.decode(stop), [tokenizer.decode(stop), "never"]):
@@ -166,7 +167,7 @@ def test_openais_client_samples_from_a_checkpoint(new_client, service, server):
     text = tokenizer.decode(
         sampler.sample(tinker.ModelInput.from_ints(prompt), 1, greedy).result().sequences[0].tokens
     )
-    how = {"model": path, "max_completion_tokens": 9, "temperature": 0}
+    how = {"model": path, "max_completion_tokens": 9, "max_tokens": None, "temperature": 0}
     assert oai.chat.completions.create(messages=messages, **how).choices[0].message.content == text
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     assert (

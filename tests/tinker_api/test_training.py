@@ -52,6 +52,7 @@ FORMULAS = [
         lambda p, q, a: -torch.minimum((p - q).exp() * a, (p - q).exp().clamp(0.5, 2) * a),
     ),
     ("cispo", {}, lambda p, q, a: -(p - q).exp().clamp(0, 4).detach() * p * a),
+    ("cispo", {"clip_high_threshold": math.inf}, lambda p, q, a: -(p - q).exp().detach() * p * a),
     ("stable_reinforce", {"kl_coeff": 0}, lambda p, q, a: -(p - q).exp().clamp(0, 4).detach() * p * a),
     ("dro", {"beta": 0.3}, lambda p, q, a: -p * a + 0.3 * (p - q) ** 2 / 2),
     ("gspo", {"clip_low_threshold": 0.9, "clip_high_threshold": 1.1}, lambda p, q, a: gspo(p, q, 0.9, 1.1)),
@@ -164,6 +165,8 @@ def test_the_seed_the_rank_and_the_flags_are_honoured(new_client, server, tmp_pa
         (shifted([1, 2, 3], weights=[1]), "cross_entropy", {}, r"datum 1: weights must be .* \[2\]"),
         (shifted([1, 2, 3], weights=[1, math.nan]), "cross_entropy", {}, "weights must be finite"),
         (shifted([1]), "cross_entropy", {}, "target_tokens must be integers"),
+        (shifted([1, 2], weight=[0]), "cross_entropy", {}, "has weight, which this loss does not take"),
+        (shifted([1, 2]), "ppo", {"clip_low_threshold": 2, "clip_high_threshold": 1}, "is above"),
         (shifted([1, 2]), "ppo", {}, "lacks logprobs"),
         (shifted([1, 2]), "cross_entropy", {"beta": 1}, "has no setting beta"),
         (shifted([1, 2]), "dro", {"beta": "high"}, "must be a finite number"),
@@ -193,6 +196,8 @@ def test_what_cannot_be_served_is_refused_by_name(new_client, service):
         client.optim_step(tinker.types.DimuonParams(learning_rate=0.1)).result()
     with pytest.raises(tinker.RequestFailedError, match="learning_rate cannot be -1"):
         client.optim_step(tinker.AdamParams(learning_rate=-1)).result()
+    with pytest.raises(tinker.RequestFailedError, match="learning_rate"):
+        client.optim_step(tinker.AdamParams(learning_rate=math.nan)).result()
     assert learn(client, TOKENS).metrics["grad_norm"] > 0
 
 

@@ -17,7 +17,6 @@ from tinker import types
 
 from toolgym.errors import InfrastructureError, InputError, ToolgymError, describe
 from toolgym_agent import Sample, SamplingParams
-from toolgym_agent.player import all_of
 from toolgym_trainer import AdamParams, Datum, LoraParams, LossOutput
 from toolgym_trainer.local.adapter_files import ADAPTER_FILE, CONFIG_FILE
 from toolgym_trainer.local.trainable import FORMAT, STATE_FILE
@@ -51,7 +50,7 @@ class TinkerBackend:
             raise InputError("Tinker has no value head, so it cannot run algorithm=ppo")
         with _asking_tinker():
             await self._check_reachable()
-            client = await self._service.create_lora_training_client_async(
+            client = await self._service.create_lora_training_client(
                 self._model,
                 lora.rank,
                 lora.seed,
@@ -63,7 +62,7 @@ class TinkerBackend:
 
     async def reference(self, model: str) -> "_Reference":
         with _asking_tinker():
-            return _Reference(await self._service.create_sampling_client_async(base_model=model))
+            return _Reference(await self._service.create_sampling_client(base_model=model))
 
     async def close(self) -> None:
         with suppress(tinker.TinkerError, TimeoutError):
@@ -102,11 +101,9 @@ class TinkerModel:
         )
         with _asking_tinker():
             async with self._changing:
-                self._sampler = (
-                    self._sampler or await self._client.save_weights_and_get_sampling_client_async()
-                )
+                self._sampler = self._sampler or await self._client.save_weights_and_get_sampling_client()
                 sampler, version = self._sampler, self.version
-            (found,) = (await sampler.sample_async(types.ModelInput.from_ints([*prompt]), 1, given)).sequences
+            (found,) = (await sampler.sample(types.ModelInput.from_ints([*prompt]), 1, given)).sequences
         return Sample(
             found.tokens, found.logprobs or [], [version] * len(found.tokens), found.stop_reason == "length"
         )
@@ -125,7 +122,7 @@ class TinkerModel:
         temperature: float = 1.0,
     ) -> LossOutput:
         loss_of, inputs = bind_loss(loss, settings or {})
-        if loss in LOSSES:
+        if loss in LOSSES and loss != "dro":  # whose pull would act on the prompt too
             defaults = LOSSES[loss].__kwdefaults__ or {}  # sent, since another server's may differ
             config = {**defaults, **(settings or {})} or None
             return await self._pass(self._client.forward_backward, data, temperature, [*inputs], loss, config)
@@ -160,9 +157,9 @@ class TinkerModel:
         with _asking_tinker():
             state = (await self._client.save_state(name).result_async()).path if optimizer else None
             export = (await self._client.save_weights_external(name, _EXPORT_SECONDS).result_async()).path
-            urls = (await rest.get_external_weights_urls_async(export)).urls
+            urls = (await rest.get_external_weights_urls(export)).urls
             await asyncio.to_thread(self._download, urls, folder, state)
-            await rest.delete_checkpoint_from_tinker_path_async(export)
+            await rest.delete_checkpoint_from_tinker_path(export)
 
     async def load(self, folder: str | Path, *, optimizer: bool = True) -> None:
         with loading(str(folder)):
@@ -171,9 +168,9 @@ class TinkerModel:
             raise InputError(f"{folder} was not saved with its optimizer on a Tinker endpoint")
         service = self._service
         restore = (
-            service.create_training_client_from_state_with_optimizer_async
+            service.create_training_client_from_state_with_optimizer
             if optimizer
-            else service.create_training_client_from_state_async
+            else service.create_training_client_from_state
         )
         with _asking_tinker():
             async with self._changing:
@@ -223,7 +220,7 @@ class _Reference:
         _require_plain(temperature)
         with _asking_tinker():
             prompts = (types.ModelInput.from_ints([*datum.tokens]) for datum in data)
-            found = await all_of(self._sampler.compute_logprobs_async(prompt) for prompt in prompts)
+            found = await asyncio.gather(*(self._sampler.compute_logprobs(prompt) for prompt in prompts))
         return [
             [own[place] or 0.0 for place in datum.positions] for datum, own in zip(data, found, strict=True)
         ]

@@ -53,10 +53,13 @@ class Futures:
         return None if request_id in self._running else self._finished[request_id]
 
     async def cancel(self, prefix: str) -> None:
-        tasks = [task for request_id, task in self._running.items() if request_id.startswith(prefix)]
-        for task in tasks:
+        for task in self._with(prefix):
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await self.finish(prefix)
+
+    async def finish(self, prefix: str) -> None:
+        if tasks := self._with(prefix):
+            await asyncio.wait(tasks)
 
     @contextmanager
     def reserved(self, size: int, calls: int) -> Iterator[None]:
@@ -66,6 +69,9 @@ class Futures:
             yield
         finally:
             self._reserve(-size, -calls)
+
+    def _with(self, prefix: str) -> list[asyncio.Task[Result]]:
+        return [task for request_id, task in self._running.items() if request_id.startswith(prefix)]
 
     def _reserve(self, size: int, calls: int) -> None:
         if self._bytes + size > limits.QUEUED_BYTES or self._calls + calls > limits.QUEUED_CALLS:

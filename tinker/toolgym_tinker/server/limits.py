@@ -24,6 +24,7 @@ POLL_SECONDS = 30  # the SDK waits for 45
 RESULT_SECONDS = 330  # the SDK retries for 300
 GAP_SECONDS = 60
 SESSION_SECONDS = 900
+SESSION_SECONDS_WHEN_FULL = 30  # the SDK sends a heartbeat every 10
 LINK_SECONDS = 3600
 
 

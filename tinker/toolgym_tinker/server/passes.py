@@ -18,6 +18,7 @@ from toolgym_trainer.losses import LOSSES, bind_loss
 logger = logging.getLogger(__name__)
 
 STAND_IN = "cispo"
+_LARGEST = 1e38  # in float32
 
 
 async def run_pass(model: Model, request: proto.ForwardBackwardRequest, *, stand_in: bool) -> bytes:
@@ -34,9 +35,12 @@ async def run_pass(model: Model, request: proto.ForwardBackwardRequest, *, stand
 def _choose_loss(request: proto.ForwardBackwardRequest, stand_in: bool) -> tuple[str, dict[str, float]]:
     settings = dict(request.loss_fn_config)
     for name, value in request.loss_fn_config_v2.items():
-        if value.HasField("text") or not math.isfinite(value.number):
+        is_clip = name.startswith("clip_")
+        if value.HasField("text") or not (abs(value.number) < _LARGEST or (is_clip and value.number > 0)):
             raise InputError(f"the loss's setting {name} must be a finite number")
-        settings[name] = value.number
+        settings[name] = min(value.number, _LARGEST)
+    if settings.get("clip_low_threshold", 0) > settings.get("clip_high_threshold", _LARGEST):
+        raise InputError("clip_low_threshold is above clip_high_threshold")
     if request.head_losses:
         raise InputError("this server has no extra heads")
     if request.loss_fn != "stable_reinforce":
@@ -59,6 +63,11 @@ def _announce_stand_in() -> None:
         "stable_reinforce has no public formula, so %s stands in for it. --no-stand-in refuses it instead.",
         STAND_IN,
     )
+
+
+@functools.lru_cache(100)
+def _announce_unused(name: str) -> None:
+    logger.warning("A client's loss_fn_inputs has %s, which its loss does not take.", name)
 
 
 def _read_data(
@@ -90,6 +99,10 @@ def _read_datum(message: proto.Datum, names: Mapping[str, bool]) -> tuple[Datum,
             f"target_tokens must be integers, with a row for each of the {len(tokens)} input tokens"
         )
     inputs = {name: wire.read_tensor(given[name]) for name in names if name in given}
+    if unused := sorted(set(given) - {"target_tokens", *names}):
+        if "weights" in names and "weights" not in given:
+            raise InputError(f"loss_fn_inputs has {unused[0]}, which this loss does not take, and no weights")
+        _announce_unused(unused[0][:100])
     if "weights" in names:
         inputs.setdefault("weights", np.ones(targets.shape))
     if "sequence_ratio_mask" in names:

@@ -53,8 +53,20 @@ class Pool:
         try:
             yield await self._loaded(entry, saved)
         finally:
-            entry.users -= 1
-            self._freed.set()
+            self._leave(entry)
+
+    async def refresh(self, saved: Saved) -> None:
+        """Hand a new folder to the samples that are running on the old one."""
+        if entry := self._entries.get(saved.key):
+            entry.users += 1
+            try:
+                await self._loaded(entry, saved)
+            finally:
+                self._leave(entry)
+
+    def _leave(self, entry: _Entry) -> None:
+        entry.users -= 1
+        self._freed.set()
 
     async def _loaded(self, entry: _Entry, saved: Saved) -> Model:
         async with entry.loading:

@@ -52,9 +52,13 @@ async def read_bytes(request: Request) -> bytes:
 
 
 async def read_json(request: Request, shape: type[T]) -> T:
+    return parse_json(await read_bytes(request), shape)
+
+
+def parse_json(body: bytes, shape: type[T]) -> T:
     """A newer SDK may send fields that the installed one lacks."""
     try:
-        return shape.model_validate_json(await read_bytes(request), extra="ignore")
+        return shape.model_validate_json(body, extra="ignore")
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         raise InputError(f"{'.'.join(map(str, fault['loc'])) or 'the body'}: {fault['msg']}") from None

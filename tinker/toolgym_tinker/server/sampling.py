@@ -19,6 +19,8 @@ from toolgym_tinker.server import limits, wire
 from toolgym_trainer import Datum, Model
 from toolgym_trainer.pretrained import Pretrained
 
+_TINY = 1e-6  # far smaller settings would leave float32
+
 
 def read_params(given: types.SamplingParams, prompt: Sequence[int], pretrained: Pretrained) -> SamplingParams:
     """The model's end tokens stop a sample unless `stop` is an empty list."""
@@ -34,9 +36,9 @@ def read_params(given: types.SamplingParams, prompt: Sequence[int], pretrained: 
         max_tokens=max(pretrained.context_length - len(prompt), 1)
         if given.max_tokens is None
         else given.max_tokens,
-        temperature=given.temperature,
+        temperature=0 if 0 < given.temperature < _TINY else given.temperature,
         top_k=None if given.top_k in (-1, 0) else given.top_k,
-        top_p=given.top_p,
+        top_p=_TINY if 0 < given.top_p < _TINY else given.top_p,
         seed=secrets.randbits(63) if given.seed is None else given.seed,
         stop_tokens=frozenset(tokens | {end for end in ends if isinstance(end, int)}),
         stop_strings=strings,
@@ -65,7 +67,11 @@ async def run_sample(model: Model, request: types.SampleRequest, pretrained: Pre
 
     response = proto.SampleResponse()
     await _score_prompt(model, request, prompt, params, response)
-    for sample in await draw(model, prompt, params, request.num_samples):
+    if request.prompt_logprobs and (len(prompt), params.max_tokens) == (pretrained.context_length, 1):
+        samples = [Sample([], [], [], cut_off=True)] * request.num_samples  # how `compute_logprobs` asks
+    else:
+        samples = await draw(model, prompt, params, request.num_samples)
+    for sample in samples:
         sequence = response.sequences.add(
             stop_reason=proto.STOP_REASON_LENGTH if sample.cut_off else proto.STOP_REASON_STOP,
             tokens=wire.packed(sample.tokens, np.int32),

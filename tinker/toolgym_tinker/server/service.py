@@ -44,8 +44,12 @@ class Service:
     def renderer(self) -> Renderer:
         return self.pretrained.renderer()
 
+    @property
+    def is_full(self) -> bool:
+        return self.opening + sum(len(each.runs) for each in self.sessions.live.values()) >= self.max_clients
+
     async def tidy(self) -> None:
-        await self.sessions.end_silent()
+        await self.sessions.end_silent(limits.SESSION_SECONDS)
         self.store.delete_expired()
         for _, abandoned in self.uploads.expire():
             if abandoned.folder:

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import re
+import signal
 import socket
 import sys
 from collections.abc import Callable, Iterable
@@ -61,6 +62,7 @@ def serve(options: Options, settings: Iterable[str], on_ready: Callable[[str], N
     hardware = read_hardware(settings)
     allow_many_sockets()
     sys.setswitchinterval(0.001)  # or each socket call would wait 5 ms for the model's thread
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that all is closed
     with _bind(options.host, options.port) as listener:
         asyncio.run(_serve(options, hardware, listener, on_ready))
 

@@ -104,7 +104,8 @@ class Sessions:
         if not (session := self.live.pop(session_id, None)):
             return
         self._store.end_session(session_id, status)
-        await self._futures.cancel(f"{session_id}:")
+        await self._futures.cancel(f"{session_id}:sample:")
+        await self._futures.finish(f"{session_id}:train:")  # a script may not wait for its last save
         for sampler_id in list(session.samplers):
             session.drop_sampler(sampler_id)
         for run in session.runs.values():
@@ -113,8 +114,8 @@ class Sessions:
             with suppress(ToolgymError):  # a broken backend has nothing left to free
                 await run.model.close()
 
-    async def end_silent(self) -> None:
+    async def end_silent(self, seconds: float) -> None:
         for session in list(self.live.values()):
-            if time.monotonic() - session.last_seen > limits.SESSION_SECONDS:
+            if time.monotonic() - session.last_seen > seconds:
                 logger.info("The session %s has gone silent, so its models are unloaded.", session.id)
                 await self.end(session.id, {"type": "cancelled", "detail": "it sent no heartbeat"})

@@ -17,6 +17,7 @@ Matrices = dict[str, tuple[Tensor, Tensor]]  # by layer: (rank, inputs) and (out
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 _VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens", "layer_replication")
+_BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def tensor_names(layer: str) -> tuple[str, str]:
@@ -44,6 +45,8 @@ def read_adapter(folder: Path, scale: float) -> Matrices:
     config = json.loads((folder / CONFIG_FILE).read_bytes())
     if variant := next((name for name in _VARIANTS if config.get(name)), None):
         raise InputError(f"the adapter has {variant}, and only plain LoRA can be trained")
+    if (start := str(config.get("init_lora_weights"))).startswith(_BASE_CHANGING_STARTS):
+        raise InputError(f"the adapter began with {start}, which changes the base: convert it to plain LoRA")
     own_scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
     tensors, matrices = load_file(folder / ADAPTER_FILE), {}
     for name in tensors:
@@ -52,4 +55,6 @@ def read_adapter(folder: Path, scale: float) -> Matrices:
             matrices[match[1]] = down, up * (own_scale / scale)
         elif not name.endswith(".base_layer.weight"):  # peft adds a copy of an adapted output layer
             raise InputError(f"the adapter has {name}, which is no LoRA matrix of a linear layer")
+    if not matrices or not math.isfinite(own_scale):
+        raise InputError("the adapter has no matrices, or its lora_alpha is no number")
     return matrices

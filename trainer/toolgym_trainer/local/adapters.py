@@ -103,6 +103,10 @@ class Adapter:
         found = read_adapter(folder, self._lora.alpha / self._lora.rank)
         if others := found.keys() - unused.keys():
             raise InputError(f"the adapter in {folder} is on {min(others)}, and this one is not")
+        if ranks := {len(down) for down, _ in found.values()} - {self._lora.rank}:
+            raise InputError(
+                f"the adapter is of another shape: its rank is {min(ranks)}, not {self._lora.rank}"
+            )
         return _by_tensor_name(unused | found)
 
 

@@ -28,9 +28,8 @@ class _Asking(pydantic.BaseModel):
     """The fields with one allowed value are those that it would be wrong to ignore."""
 
     model: str
-    max_tokens: int | None = pydantic.Field(
-        None, validation_alias=pydantic.AliasChoices("max_completion_tokens", "max_tokens")
-    )
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -109,6 +108,8 @@ async def _sample(
     if not (is_path := body.model.startswith("tinker://")):
         service.require_base(body.model)
     given = body.model_dump(include={*types.SamplingParams.model_fields}, exclude_none=True)
+    if body.max_completion_tokens is not None:
+        given["max_tokens"] = body.max_completion_tokens
     params = read_params(
         types.SamplingParams.model_validate(given | {"stop": body.stop or None}), prompt, service.pretrained
     )

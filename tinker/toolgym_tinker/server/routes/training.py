@@ -3,7 +3,7 @@
 import functools
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import pydantic
 from fastapi import APIRouter, Request
@@ -12,11 +12,12 @@ from tinker import types
 from tinker.proto import tinker_public_pb2 as proto
 
 from toolgym.errors import InputError
+from toolgym_tinker.server import limits
 from toolgym_tinker.server.exports import write_export
 from toolgym_tinker.server.futures import Result
 from toolgym_tinker.server.passes import run_pass
 from toolgym_tinker.server.pool import Saved
-from toolgym_tinker.server.requests import read_bytes, read_json
+from toolgym_tinker.server.requests import parse_json, read_bytes, read_json
 from toolgym_tinker.server.service import Service, TheService
 from toolgym_tinker.server.sessions import Run, Sampler
 from toolgym_tinker.server.store import Address
@@ -25,11 +26,17 @@ from toolgym_trainer import AdamParams, LoraParams, files
 router = APIRouter()
 
 
-class _OptimStep(pydantic.BaseModel):
-    """The SDK's own type would read another optimizer's settings as Adam's."""
+T = TypeVar("T", bound=pydantic.BaseModel)
 
+
+class _Call(pydantic.BaseModel):
     model_id: str
     seq_id: int
+
+
+class _OptimStep(_Call):
+    """The SDK's own type would read another optimizer's settings as Adam's."""
+
     adam_params: types.AdamParams | None = None
 
 
@@ -89,65 +96,64 @@ async def forward_backward(request: Request, service: TheService) -> Any:
 
 @router.post("/optim_step")
 async def optim_step(request: Request, service: TheService) -> Any:
-    body = await read_json(request, _OptimStep)
-
-    async def work(run: Run) -> Result:
+    async def work(run: Run, body: _OptimStep) -> Result:
         if body.adam_params is None:
             raise InputError("this server's only optimizer is AdamW")
         norm = await run.model.optim_step(AdamParams(**body.adam_params.model_dump()))
         service.store.touch_run(run.id)
         return {"metrics": {"grad_norm": norm}}
 
-    return _in_turn(service, request, body, work)
+    return await _json_in_turn(service, request, _OptimStep, work)
 
 
 @router.post("/save_weights")
 async def save_weights(request: Request, service: TheService) -> Any:
-    body = await read_json(request, types.SaveWeightsRequest)
-
-    async def work(run: Run) -> Result:
+    async def work(run: Run, body: types.SaveWeightsRequest) -> Result:
         address, how = Address(run.id, "weights", body.path or ""), {"metadata": body.user_metadata}
         await service.store.save(
             address, run.model.save, ttl=body.ttl_seconds, overwrite=body.overwrite, **how
         )
         return {"path": str(address)}
 
-    return _in_turn(service, request, body, work)
+    return await _json_in_turn(service, request, types.SaveWeightsRequest, work)
 
 
 @router.post("/save_weights_for_sampler")
 async def save_weights_for_sampler(request: Request, service: TheService) -> Any:
-    body = await read_json(request, types.SaveWeightsForSamplerRequest)
-
-    async def work(run: Run) -> Result:
+    async def work(run: Run, body: types.SaveWeightsForSamplerRequest) -> Result:
         if body.path is None:
+            session, number = service.sessions.of(run.id), body.sampling_session_seq_id or 0
             sampler = await _save_unnamed(service, run, in_flight=body.kind == "inflight")
-            number = body.sampling_session_seq_id or 0
-            return {"sampling_session_id": service.sessions.of(run.id).add_sampler(number, sampler)}
+            return {"sampling_session_id": session.add_sampler(number, sampler)}
         address = Address(run.id, "sampler_weights", body.path)
         write = functools.partial(run.model.save, optimizer=False)
         await service.store.save(address, write, ttl=body.ttl_seconds, metadata=body.user_metadata)
         return {"path": str(address)}
 
-    return _in_turn(service, request, body, work)
+    return await _json_in_turn(service, request, types.SaveWeightsForSamplerRequest, work)
 
 
 @router.post("/save_weights_external")
 async def save_weights_external(request: Request, service: TheService) -> Any:
-    body = await read_json(request, types.SaveWeightsExternalRequest)
-
-    async def work(run: Run) -> Result:
+    async def work(run: Run, body: types.SaveWeightsExternalRequest) -> Result:
         address = Address(run.id, "external_weights", body.path)
         write = functools.partial(write_export, run.model, service.name, body.age_encryption_recipients)
         await service.store.save(address, write, ttl=body.ttl_seconds)
         return {"path": str(address)}
 
-    return _in_turn(service, request, body, work)
+    return await _json_in_turn(service, request, types.SaveWeightsExternalRequest, work)
+
+
+async def _json_in_turn(
+    service: Service, request: Request, shape: type[T], work: Callable[[Run, T], Awaitable[Result]]
+) -> Any:
+    body = await read_bytes(request)
+    return _in_turn(service, request, parse_json(body, _Call), lambda run: work(run, parse_json(body, shape)))
 
 
 def _in_turn(service: Service, request: Request, body: Any, work: Callable[[Run], Awaitable[Result]]) -> Any:
     """Whatever is wrong with a call is found in its turn, since it has used up its number."""
-    run, number = service.sessions.run(body.model_id), body.seq_id or 0
+    run, number = service.sessions.run(body.model_id), body.seq_id
 
     async def ordered() -> Result:
         async with run.turns.take(number):
@@ -181,10 +187,9 @@ def _open_run(
 
 
 async def _load_run(service: Service, run_id: str, saved: Saved, optimizer: bool, metadata: Any) -> Run:
-    if (
-        service.opening + sum(len(each.runs) for each in service.sessions.live.values())
-        >= service.max_clients
-    ):
+    if service.is_full:  # a script that exits does not close its session
+        await service.sessions.end_silent(limits.SESSION_SECONDS_WHEN_FULL)
+    if service.is_full:
         raise InputError(
             f"this server has reached its --max-clients of {service.max_clients}; close a ServiceClient"
         )
@@ -208,7 +213,7 @@ async def _save_unnamed(service: Service, run: Run, *, in_flight: bool) -> Sampl
     if not in_flight:
         return Sampler(Saved(run.lora, folder), owns_folder=True)
     older, run.in_flight.folder = run.in_flight.folder, folder
-    async with service.pool.use(run.in_flight):  # which hands the new weights to running samples
-        if older:
-            files.remove(older)
+    await service.pool.refresh(run.in_flight)
+    if older:
+        files.remove(older)
     return Sampler(run.in_flight)
