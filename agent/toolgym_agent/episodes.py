@@ -7,11 +7,14 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import TextIO
 
+import pydantic
+
 from toolgym.data.load import load_rows
-from toolgym.errors import InputError, describe
-from toolgym_agent.trajectory import Branch, StopReason, Trajectory
+from toolgym.errors import InputError
+from toolgym_agent.trajectory import Trajectory
 
 FORMAT = 1
+_EPISODE = pydantic.TypeAdapter(Trajectory)
 
 
 def write_episodes(file: TextIO, episodes: Iterable[Trajectory]) -> None:
@@ -29,11 +32,9 @@ def load_episodes(path: str | os.PathLike[str]) -> list[Trajectory]:
         # The loader shares its rows between callers, and an episode is its caller's to change.
         fields = copy.deepcopy({name: row[name] for name in row.keys() - {"format", "reward"}})
         try:
-            fields["stop"] = StopReason(fields["stop"])
-            fields["branches"] = [Branch(**branch) for branch in fields["branches"]]
-            fields["rewards"] = [float(reward) for reward in fields.get("rewards", ())]
-            fields["messages"] = [dict(message) for message in fields.get("messages", ())]
-            episodes.append(Trajectory(**fields))
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{row.origin} is not an episode: {describe(error)}") from error
+            episodes.append(_EPISODE.validate_python(fields))
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"]))
+            raise InputError(f"{row.origin} is not an episode: {place}: {fault['msg']}") from error
     return episodes

@@ -1,5 +1,6 @@
 """Each algorithm against numbers worked by hand, and on a tiny model."""
 
+import contextlib
 import dataclasses
 import math
 from statistics import fmean
@@ -15,6 +16,7 @@ from toolgym_agent import Branch, StopReason, Trajectory
 from toolgym_agent.episodes import write_episodes
 from toolgym_trainer import LossOutput, losses, train
 from toolgym_trainer.algorithms import advantages
+from toolgym_trainer.algorithms.demonstrations import read_demonstrations
 from toolgym_trainer.algorithms.update import Updater, episode_advantages
 
 LEARNING = "tasks_per_step=4", "optimizer.learning_rate=0.003", "temperature=0.5", "steps=20"
@@ -320,3 +322,22 @@ def test_a_faulty_loss_gets_one_line(recipe, tmp_path, monkeypatch, loss):
     monkeypatch.setitem(losses.LOSSES, "faulty", loss)
     with pytest.raises(InputError, match="the loss faulty must give one number"):
         train(recipe("algorithm.loss=faulty"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"opening": 1', '"opening": 1.0', None),
+        ('"opening": 1', '"opening": 0', "has no opening"),
+        ('"user"', '"User"', "no known role"),
+        ('"rewards": [1.0]', '"rewards": null', "line 1 is not an episode: rewards"),
+    ],
+)
+def test_saved_episodes_that_were_edited_are_read_or_refused(tmp_path, old, new, message):
+    messages = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "4"}]
+    saved = dataclasses.replace(episode([1.0]), opening=1, messages=messages)
+    with (path := tmp_path / "episodes.jsonl").open("w") as file:
+        write_episodes(file, [saved])
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(InputError, match=message) if message else contextlib.nullcontext():
+        assert read_demonstrations(str(path), 1.0, set()) == [saved]

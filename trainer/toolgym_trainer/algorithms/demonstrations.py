@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence, Set
 from pathlib import Path
 
-from toolgym.chat.messages import Message, message_text
+from toolgym.chat.messages import Message, is_message, message_text
 from toolgym.errors import InputError
 from toolgym_agent import Branch, Renderer, Sample, Trajectory, load_episodes
 from toolgym_agent.sampling import derive_seed
@@ -33,10 +33,10 @@ def episode_files(pattern: str) -> list[Path]:
 def read_demonstrations(pattern: str, min_reward: float | None, test_questions: Set[str]) -> list[Trajectory]:
     episodes = [episode for file in episode_files(pattern) for episode in load_episodes(file)]
     for episode in episodes:
-        if not 0 < episode.opening <= len(episode.messages) or not all(
-            "role" in each for each in episode.messages
-        ):
-            raise InputError(f"an episode in {pattern} has no opening, or a message with no role")
+        if not 0 < episode.opening <= len(episode.messages) or not all(map(is_message, episode.messages)):
+            raise InputError(
+                f"an episode in {pattern} has no opening, or a message with no known role or no text"
+            )
     kept = [
         episode
         for episode in episodes
