@@ -1,30 +1,27 @@
 """The agent loop: one episode of any task, with any policy."""
 
-from collections.abc import Iterator
+import asyncio
+import dataclasses
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from toolgym import ChatVectorEnv
+from toolgym.chat.calls import read_calls
 from toolgym.chat.client import RequestRefusedError
-from toolgym.errors import InfrastructureError, InputError, describe, require_count
+from toolgym.chat.messages import Action, Message
+from toolgym.errors import InfrastructureError, InputError, describe
 from toolgym.verdict import finite_reward
-from toolgym_agent.policies.base import Policy
+from toolgym_agent.budget import Budget
+from toolgym_agent.policies.base import Policy, Reply
 from toolgym_agent.sampling import derive_seed
 from toolgym_agent.trajectory import StopReason, Trajectory
-
-
-@dataclass(frozen=True, kw_only=True)
-class Budget:
-    """Limits on an episode, beside the env's own. The token limits count sampled tokens."""
-
-    max_reply_tokens: int = 512
-    max_episode_tokens: int | None = None
-    max_turns: int | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None:
-                require_count(name, value)
+from toolgym_agent.transcript import Transcript
+from toolgym_agent.window import Window
 
 
 @dataclass(frozen=True)
@@ -53,71 +50,142 @@ def _failing_the_episode(*kinds: type[Exception], unless: type[Exception] | tupl
 
 
 @dataclass
+class _Play:
+    """One attempt at a job. A game has a transcript for each seat, and any other task has one."""
+
+    job: Job
+    retries: int
+    seats: dict[str, Transcript] = field(default_factory=dict)
+    early_rewards: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    info: Mapping[str, Any] = field(default_factory=dict)
+    turns: int = 0
+    env_seconds: float = 0.0
+    reason: str = ""
+
+    @property
+    def seed(self) -> int:
+        return derive_seed(self.job.seed, self.job.group)
+
+    @property
+    def speaker(self) -> Transcript:
+        if (seat := self.info.get("seat", "")) not in self.seats:
+            job = self.job
+            episode = Trajectory(index=int(job.index), group=job.group, member=job.member, seat=seat)
+            episode.seed, episode.retries = self.seed, self.retries
+            self.seats[seat] = Transcript(episode)
+        return self.seats[seat]
+
+    def hear(self, observation: list[Message], info: Mapping[str, Any]) -> None:
+        """A game's last step names no seat."""
+        self.info = {"seat": self.info.get("seat", ""), **info}
+        self.speaker.hear(observation, info.get("conversation"), info.get("tools", []), info.get("stop"))
+
+    def pay(self, rewards: Mapping[str, float]) -> None:
+        """A seat's reward goes to its latest turn, or waits for its first."""
+        for seat, reward in rewards.items():
+            self.early_rewards[seat] += finite_reward(reward, f"task {self.job.index}")
+            if seat in self.seats and (own := self.seats[seat].episode.rewards):
+                own[-1] += self.early_rewards.pop(seat)
+
+    def end(self, stop: StopReason) -> list[Trajectory]:
+        episodes = [transcript.episode for transcript in self.seats.values()] or [self.speaker.episode]
+        for episode in episodes:
+            episode.stop, episode.reason = stop, self.reason
+            # A summary belongs to the turn after it, which a limit may have prevented.
+            episode.branches = [each for each in episode.branches if each.turns[:1] != [len(episode.rewards)]]
+        return [episode for episode in episodes if episode.rewards] or episodes[:1]
+
+
+@dataclass
 class EpisodeLoop:
     envs: ChatVectorEnv
     policy: Policy
     budget: Budget
     retries: int
 
-    async def play(self, slot: int, job: Job) -> tuple[Trajectory, Exception | None]:
-        attempt = 0
+    def __post_init__(self) -> None:
+        self._window = Window(self.policy, self.budget)
+        self._env_hears_cut_off = getattr(self.envs.envs[0].unwrapped, "hears_cut_off_replies", False)
+
+    async def play(self, slot: int, job: Job) -> tuple[list[Trajectory], Exception | None]:
+        """Return a trajectory for each seat that moved, and the failure that left them unscored, if any."""
+        play = _Play(job, retries=0)
         while True:
-            episode = Trajectory(index=int(job.index), group=job.group, retries=attempt)
             try:
-                await self._attempt(slot, job, episode)
+                return play.end(await self._attempt(slot, play)), None
             except _EpisodeError as error:
                 self.envs.discard_slot(slot)
-                if attempt == self.retries or isinstance(error.cause, InputError):
-                    episode.stop, episode.reason = StopReason.ERROR, describe(error.cause)
-                    return episode, error.cause
-                attempt += 1
-            else:
-                return episode, None
+                if play.retries == self.retries or isinstance(error.cause, InputError):
+                    play.reason = describe(error.cause)
+                    return play.end(StopReason.ERROR), error.cause
+                play = _Play(job, play.retries + 1)
 
-    async def _attempt(self, slot: int, job: Job, episode: Trajectory) -> None:
+    async def _attempt(self, slot: int, play: _Play) -> StopReason:
         with _failing_the_episode(Exception, unless=InputError):
-            seed = episode.seed = derive_seed(job.seed, job.group)
-            observation, info = await self.envs.reset_slot(slot, seed=seed, options={"index": job.index})
-        episode.messages, episode.opening = list(observation), len(observation)
-        episode.tools = info.get("tools", [])
-        while episode.stop is None:
-            await self._turn(
-                slot, episode, derive_seed(job.seed, job.group, job.member, len(episode.rewards))
-            )
+            play.hear(*await self.envs.reset_slot(slot, seed=play.seed, options={"index": play.job.index}))
+        while not (stop := await self._turn(slot, play)):
+            pass
+        return stop
 
-    async def _turn(self, slot: int, episode: Trajectory, seed: int) -> None:
-        budget = self.budget
-        left = (
-            None if budget.max_episode_tokens is None else budget.max_episode_tokens - episode.sampled_tokens
-        )
-        max_tokens = budget.max_reply_tokens if left is None else min(budget.max_reply_tokens, left)
-        if max_tokens < 1:
-            episode.stop = StopReason.EPISODE_LIMIT
-            return
+    async def _turn(self, slot: int, play: _Play) -> StopReason | None:
+        speaker, job = play.speaker, play.job
         with _failing_the_episode(InfrastructureError, RequestRefusedError):
-            reply = await self.policy.reply(episode, max_tokens=max_tokens, seed=seed)
-        episode.sampled_tokens += reply.tokens
-        if reply.prompt is not None and reply.sample is not None:
-            episode.add_tokens(reply.prompt, reply.sample)
-        if (action := reply.action) is not None:
-            episode.messages.append(
-                {"role": "assistant", "content": action} if isinstance(action, str) else action
-            )
-        if reply.stop or action is None:
-            episode.cut_off = action is not None
-            episode.rewards += [0.0] * episode.cut_off
-            out_of_budget = reply.stop is StopReason.REPLY_LIMIT and max_tokens < budget.max_reply_tokens
-            episode.stop = StopReason.EPISODE_LIMIT if out_of_budget else reply.stop or StopReason.TURN_LIMIT
-            return
+            reply = await self._ask(play, derive_seed(job.seed, job.group, job.member, play.turns))
+        if reply.action is None:
+            return reply.stop or StopReason.TURN_LIMIT
+        goes_on = not reply.stop or (reply.stop is StopReason.REPLY_LIMIT and self._env_hears_cut_off)
+        message = speaker.say(reply, marked=bool(reply.stop) and goes_on)
+        if "state" in play.info and speaker.episode.seat:
+            speaker.episode.states.append(play.info["state"])
+        play.turns += 1
+        play.pay({speaker.episode.seat: 0.0})
+        if not goes_on:
+            speaker.episode.cut_off = True
+            return reply.stop
         with _failing_the_episode(Exception):
-            observation, reward, terminated, truncated, info = await self.envs.step_slot(slot, action)
-            episode.rewards.append(finite_reward(reward, f"task {episode.index}"))
-        episode.messages += observation
+            return await self._step(slot, play, message if reply.stop else reply.action)
+
+    async def _ask(self, play: _Play, seed: int) -> Reply:
+        """A reply that is cut off names the limit that was the tightest."""
+        budget, speaker = self.budget, play.speaker
+        limits = {StopReason.REPLY_LIMIT: min(budget.max_reply_tokens, play.info.get("max_tokens") or 2**62)}
+        if (room := await self._window.make_room(speaker, limits[StopReason.REPLY_LIMIT], seed)) is not None:
+            limits[StopReason.CONTEXT_FULL] = room
+        if budget.max_episode_tokens is not None:
+            limits[StopReason.EPISODE_LIMIT] = budget.max_episode_tokens - speaker.episode.sampled_tokens
+        tightest = min(limits, key=limits.__getitem__)
+        if limits[tightest] < 1:
+            return Reply(None, stop=tightest)
+        reply = await self.policy.reply(speaker.view(), max_tokens=limits[tightest], seed=seed)
+        return dataclasses.replace(reply, stop=tightest) if reply.stop is StopReason.REPLY_LIMIT else reply
+
+    async def _step(self, slot: int, play: _Play, action: Action) -> StopReason | None:
+        budget, episode, started = self.budget, play.speaker.episode, time.monotonic()
+        try:
+            async with asyncio.timeout(self._seconds_for(play)) as deadline:
+                observation, reward, terminated, truncated, info = await self.envs.step_slot(slot, action)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            return StopReason.TIME_LIMIT
+        play.env_seconds += time.monotonic() - started
+        play.pay({**(info.get("rewards", {}) if episode.seat else {}), episode.seat: float(reward)})
         episode.tool_calls += int(info.get("tool_calls", 0))
         episode.tool_errors += int(info.get("tool_errors", 0))
         episode.add_parts(info.get("parts", {}))
-        episode.reason = str(info.get("reason", ""))
+        play.reason = str(info.get("reason", ""))
+        play.hear(observation, info)
         if terminated:
-            episode.stop = StopReason.DONE
-        elif truncated or len(episode.rewards) == budget.max_turns:
-            episode.stop = StopReason.TURN_LIMIT
+            return StopReason.DONE
+        if truncated or play.turns == budget.max_turns:
+            return StopReason.TURN_LIMIT
+        return StopReason.TIME_LIMIT if play.env_seconds >= (budget.max_seconds or math.inf) else None
+
+    def _seconds_for(self, play: _Play) -> float | None:
+        """Only tool calls are broken off. A slow verifier is not the model's fault."""
+        speaker = play.speaker
+        if self.budget.max_seconds is None or not (
+            speaker.thread.tools and read_calls(speaker.episode.messages[-1])
+        ):
+            return None
+        return self.budget.max_seconds - play.env_seconds

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 from toolgym import ChatVectorEnv
 from toolgym.errors import InfrastructureError, InputError, describe
+from toolgym_agent.budget import Budget
 from toolgym_agent.groups import score_group
-from toolgym_agent.loop import Budget, EpisodeLoop, Job
+from toolgym_agent.loop import EpisodeLoop, Job
 from toolgym_agent.policies.base import Policy
 from toolgym_agent.trajectory import Trajectory
 
@@ -45,26 +46,27 @@ class Player:
     async def play_group(self, index: int, *, group: int, size: int, seed: int) -> list[Trajectory]:
         """`seed` and `group` decide the envs' seed, which the episodes share, and their sampling seeds."""
         played = await all_of(self._play(Job(index, group, member, seed)) for member in range(size))
-        episodes = [episode for episode, _ in played]
+        episodes = [episode for seats, _ in played for episode in seats]
         if self._scores_groups:
             failure = await score_group(self._envs.task_env, episodes, self._retries)
-            for episode, own_failure in played:
-                self._report(episode, failure or own_failure)
+            for seats, own_failure in played:
+                self._report(seats, failure or own_failure)
         return episodes
 
-    async def _play(self, job: Job) -> tuple[Trajectory, Exception | None]:
+    async def _play(self, job: Job) -> tuple[list[Trajectory], Exception | None]:
         async with self._turnstile:
             slot = self._free_slots.pop()
             try:
-                episode, failure = await self._loop.play(slot, job)
+                seats, failure = await self._loop.play(slot, job)
             finally:
                 self._free_slots.append(slot)
             if not self._scores_groups:
-                self._report(episode, failure)
-        return episode, failure
+                self._report(seats, failure)
+        return seats, failure
 
-    def _report(self, episode: Trajectory, failure: Exception | None) -> None:
-        self._on_episode(episode)
+    def _report(self, seats: list[Trajectory], failure: Exception | None) -> None:
+        for episode in seats:
+            self._on_episode(episode)
         self._failures_in_a_row = self._failures_in_a_row + 1 if failure else 0
         self.last_failure = failure or self.last_failure
         if failure and self._failure_limit and (count := self._failures_in_a_row) >= self._failure_limit:

@@ -18,6 +18,8 @@ async def rescore(envs: ChatVectorEnv, episodes: Iterable[Trajectory]) -> list[T
     verifier fails, or if it had broken off before its last reply.
     """
     copies = copy.deepcopy(list(episodes))
+    if envs.task_env.plays_several_seats:
+        raise InputError("a game in which the policy had several seats cannot be replayed seat by seat")
     waiting = iter(copies)
 
     async def drive(slot: int) -> None:
@@ -42,10 +44,13 @@ async def _replay(envs: ChatVectorEnv, slot: int, episode: Trajectory) -> None:
         raise InputError(
             f"task {episode.index} has another prompt than its saved episode; use the same data and split"
         )
-    replies = [each for each in episode.messages[episode.opening :] if each["role"] == "assistant"]
+    replies = [episode.messages[place] for place in episode.reply_places()]
     episode.rewards, episode.parts = [0.0] * len(replies), {}
+    unanswered = episode.cut_off or (
+        episode.stop is StopReason.TIME_LIMIT and replies[-1:] == episode.messages[-1:]
+    )
     try:
-        for turn, reply in enumerate(replies[: len(replies) - episode.cut_off]):
+        for turn, reply in enumerate(replies[: len(replies) - unanswered]):
             _, reward, terminated, truncated, info = await envs.step_slot(slot, reply)
             episode.rewards[turn], episode.reason = float(reward), str(info.get("reason", ""))
             episode.add_parts(info.get("parts", {}))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from toolgym import ChatVectorEnv
 from toolgym.errors import InputError, require_count
-from toolgym_agent.loop import Budget
+from toolgym_agent.budget import Budget
 from toolgym_agent.player import Player, all_of
 from toolgym_agent.policies.base import Policy
 from toolgym_agent.trajectory import StopReason, Trajectory
@@ -29,6 +29,8 @@ async def rollout(
     on_episode: Callable[[Trajectory], None] | None = None,
 ) -> list[Trajectory]:
     """Play each task `group_size` times, and return the episodes in the order of the tasks.
+
+    A game gives a trajectory for each seat that the policy played.
 
     An episode that fails is begun again in a new env, `retries` times, and is then left unscored. If all
     episodes fail, or many in a row, the last failure is raised.

@@ -26,6 +26,7 @@ class Scores:
             None for one task with graded rewards.
         pass_at: For each k, the chance that at least one of k samples earns full reward.
         parts: Each named score's mean, over the episodes that have it.
+        seats: In a game of several players, each seat's mean reward.
     """
 
     mean: float
@@ -36,6 +37,7 @@ class Scores:
     unscored: int
     stops: dict[str, int]
     parts: dict[str, float]
+    seats: dict[str, float]
 
 
 def score(episodes: Iterable[Trajectory]) -> Scores:
@@ -66,7 +68,16 @@ def score(episodes: Iterable[Trajectory]) -> Scores:
         unscored=stops.total() - sum(map(len, groups)),
         stops=dict(stops.most_common()),
         parts=mean_parts(episodes),
+        seats=mean_by_seat(episodes),
     )
+
+
+def mean_by_seat(episodes: Iterable[Trajectory]) -> dict[str, float]:
+    by_seat = defaultdict(list)
+    for episode in episodes:
+        if episode.seat and episode.reward is not None:
+            by_seat[episode.seat].append(episode.reward)
+    return {seat: statistics.fmean(rewards) for seat, rewards in sorted(by_seat.items())}
 
 
 def mean_parts(episodes: Iterable[Trajectory]) -> dict[str, float]:

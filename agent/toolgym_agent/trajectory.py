@@ -16,6 +16,7 @@ class StopReason(enum.StrEnum):
     REPLY_LIMIT = "reply_limit"
     EPISODE_LIMIT = "episode_limit"
     CONTEXT_FULL = "context_full"
+    TIME_LIMIT = "time_limit"
     ERROR = "error"
 
 
@@ -32,17 +33,38 @@ class Branch:
     versions: list[int] = field(default_factory=list)
     turns: list[int] = field(default_factory=list)
 
+    def leads_to(self, prompt: Sequence[int]) -> bool:
+        return list(prompt[: len(self.tokens)]) == self.tokens
+
+    def add(self, prompt: Sequence[int], sample: Sample, turn: int) -> None:
+        self.tokens += [*prompt[len(self.tokens) :], *sample.tokens]
+        self.positions += range(len(prompt), len(self.tokens))
+        self.logprobs += sample.logprobs
+        self.versions += sample.versions
+        self.turns += [turn] * len(sample.tokens)
+
+
+@dataclass
+class Conversation:
+    """One history of an agent that keeps several: its messages' places, of which `opening` are its prompt."""
+
+    tools: list[ToolSchema]
+    opening: int
+    places: list[int]
+
 
 @dataclass(kw_only=True)
 class Trajectory:
-    """One episode.
+    """One episode, or one seat's part in a game.
 
     Attributes:
         task: In a training mix, the name of the part that it is from.
         index: The task, as `reset(options={"index": ...})` picks it.
         group: Shared by the episodes of a rollout that tried the same task.
+        member: Its place in the group, which the seats of one game share.
+        seat: Its player's name, in a game of several.
         seed: What its env was reset with.
-        messages: The whole conversation.
+        messages: All that was said, whatever the model was shown of it.
         opening: How many of the messages are the prompt.
         rewards: One for each turn.
         parts: Named scores, such as a rubric's, summed over the turns.
@@ -51,11 +73,16 @@ class Trajectory:
         reason: The verifier's words, or the failure.
         retries: How often the episode was begun again after a failure.
         branches: A token-level policy's tokens. Each sampled token is in `positions` of exactly one branch.
+        conversations: How an existing agent's messages divide into histories.
+        states: In a game of several, what all seats saw before each of this one's turns.
+        stop_strings: Text at which the task wants a reply to end.
     """
 
     task: str = ""
     index: int
     group: int = 0
+    member: int = 0
+    seat: str = ""
     seed: int = 0
     tools: list[ToolSchema] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
@@ -70,6 +97,9 @@ class Trajectory:
     tool_calls: int = 0
     tool_errors: int = 0
     branches: list[Branch] = field(default_factory=list)
+    conversations: list[Conversation] = field(default_factory=list)
+    states: list[str] = field(default_factory=list)
+    stop_strings: list[str] = field(default_factory=list)
 
     @property
     def reward(self) -> float | None:
@@ -80,14 +110,18 @@ class Trajectory:
         for name, score in parts.items():
             self.parts[name] = self.parts.get(name, 0.0) + float(score)
 
-    def add_tokens(self, prompt: Sequence[int], sample: Sample) -> None:
-        """Record this turn's sample: on the last branch if the prompt extends it, else on a new one."""
-        known = self.branches[-1].tokens if self.branches else None
-        if known is None or list(prompt[: len(known)]) != known:
-            self.branches.append(Branch())
-        branch = self.branches[-1]
-        branch.tokens += [*prompt[len(branch.tokens) :], *sample.tokens]
-        branch.positions += range(len(prompt), len(branch.tokens))
-        branch.logprobs += sample.logprobs
-        branch.versions += sample.versions
-        branch.turns += [len(self.rewards)] * len(sample.tokens)
+    def histories(self) -> list[Conversation]:
+        """Its `conversations`, or the one that all its messages make."""
+        return self.conversations or [Conversation(self.tools, self.opening, [*range(len(self.messages))])]
+
+    def reply_places(self) -> list[int]:
+        """Where the policy's own messages stand, in order. A prompt may hold examples of replies."""
+        said = (place for history in self.histories() for place in history.places[history.opening :])
+        return sorted(place for place in said if self.messages[place]["role"] == "assistant")
+
+    def add_tokens(self, prompt: Sequence[int], sample: Sample, after: Branch | None) -> Branch:
+        """Record this turn's sample: on the branch `after` if the prompt extends it, else on a new one."""
+        if after is None or not after.leads_to(prompt):
+            self.branches.append(after := Branch())
+        after.add(prompt, sample, len(self.rewards))
+        return after

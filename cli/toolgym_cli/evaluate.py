@@ -3,17 +3,16 @@
 import asyncio
 import dataclasses
 import json
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, TextIO
 
 import typer
 from typer import Option
 
-from toolgym.errors import InputError, describe
 from toolgym.registry import open_test_task
 from toolgym_agent import Budget, Scores, Trajectory, rollout, score
+from toolgym_agent.budget import WhenFull
 from toolgym_agent.episodes import write_episodes
 from toolgym_cli.options import (
     MODEL_HELP,
@@ -26,6 +25,7 @@ from toolgym_cli.options import (
     TaskId,
     Timeout,
 )
+from toolgym_cli.outputs import new_episodes_file
 from toolgym_cli.policies import endpoint_policy, local_policy
 from toolgym_cli.terminal import plain, progress_bars, stdout
 from toolgym_trainer.settings_text import parse_overrides
@@ -47,6 +47,9 @@ def evaluate(
     ] = None,
     max_tokens: MaxTokens = 512,
     max_turns: Annotated[int | None, Option(min=1, help="A tighter limit than the task's own.")] = None,
+    max_seconds: Annotated[float | None, Option(help="The time that an episode may take in its env.")] = None,
+    max_context: Annotated[int | None, Option(min=1, help="A window of so many tokens.")] = None,
+    when_full: Annotated[WhenFull, Option(help="What to do when the window is full.")] = "stop",
     concurrency: Annotated[int, Option(min=1, help="Episodes at a time.")] = 32,
     seed: Seed = 0,
     out: Annotated[Path | None, Option(help="A new .jsonl file for the episodes.")] = None,
@@ -56,7 +59,13 @@ def evaluate(
     kwargs = parse_overrides(arguments or ())
     if temperature is None:
         temperature = 0.0 if samples == 1 else 1.0
-    budget = Budget(max_reply_tokens=max_tokens, max_turns=max_turns)
+    budget = Budget(
+        max_reply_tokens=max_tokens,
+        max_turns=max_turns,
+        max_seconds=max_seconds,
+        max_context_tokens=max_context,
+        when_full=when_full,
+    )
 
     async def play_all(file: TextIO | None) -> list[Trajectory]:
         def on_episode(episode: Trajectory) -> None:
@@ -75,7 +84,7 @@ def evaluate(
                     envs, policy, indices, group_size=samples, budget=budget, seed=seed, on_episode=on_episode
                 )
 
-    with closing(open_test_task(task_id, concurrency, kwargs)) as envs, _new_file(out) as file:
+    with closing(open_test_task(task_id, concurrency, kwargs)) as envs, new_episodes_file(out) as file:
         rows = envs.task_env.num_tasks
         indices = range((tasks or _GENERATED_TASKS) if rows is None else min(tasks or rows, rows))
         scores = score(asyncio.run(play_all(file)))
@@ -87,35 +96,13 @@ def evaluate(
         raise typer.Exit(1)
 
 
-@contextmanager
-def _new_file(path: Path | None) -> Iterator[TextIO | None]:
-    if path is None:
-        yield None
-        return
-    if path.suffix != ".jsonl":
-        raise InputError(f"--out must name a .jsonl file, not {path}")
-    if path.exists():
-        raise InputError(f"{path} exists already; name another file")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("x", encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {describe(error)}") from error
-    try:
-        with file:
-            yield file
-    finally:
-        if not path.stat().st_size:  # so that the corrected command can use the same name
-            path.unlink()
-
-
 def _report(scores: Scores) -> str:
     interval = "  (95% interval {:.3f} to {:.3f})".format(*scores.interval) if scores.interval else ""
     stops = ", ".join(f"{count} {stop}" for stop, count in scores.stops.items())
     lines = [
         f"reward   {scores.mean:.3f}{interval}",
         *(f"{f'pass@{k}':<8} {rate:.3f}" for k, rate in scores.pass_at.items()),
-        *(f"{name:<8} {mean:.3f}" for name, mean in scores.parts.items()),
+        *(f"{name:<8} {mean:.3f}" for name, mean in (scores.seats | scores.parts).items()),
         f"tasks    {scores.tasks}",
         f"episodes {scores.episodes}  ({stops})",
     ]

@@ -7,13 +7,24 @@ from typing import Annotated
 from typer import Argument, Option
 
 import toolgym_trainer
-from toolgym_cli.options import Json
+from toolgym import InputError
+from toolgym_cli.options import Json, TaskArguments
 from toolgym_cli.terminal import plain, stdout
+from toolgym_trainer.bridges import export_rows
+from toolgym_trainer.settings_text import parse_overrides
 
 
 def export(
-    run: Annotated[Path, Argument(help="A run's folder, or one of its checkpoints.")],
-    out: Annotated[Path, Option(help="A new folder for the model or adapter.")],
+    source: Annotated[
+        str,
+        Argument(metavar="RUN | ID", help="A run's folder or one of its checkpoints; with --rows, a task."),
+    ],
+    out: Annotated[Path, Option(help="A new folder.")],
+    arguments: TaskArguments = None,
+    rows: Annotated[str | None, Option(help="Write a task's rows as Parquet, for verl or skyrl.")] = None,
+    tasks: Annotated[
+        int | None, Option(min=1, help="The most training rows. [default: all, or 4096]")
+    ] = None,
     best: Annotated[
         bool, Option("--best", help="Take the checkpoint with the highest test reward, not the last.")
     ] = False,
@@ -21,8 +32,15 @@ def export(
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
     as_json: Json = False,
 ) -> None:
-    """Write a trained model or adapter that transformers, peft and vLLM load."""
-    checkpoint = toolgym_trainer.export(run, out, best=best, merge=merge, dtype=dtype)
+    """Write a trained model that transformers, peft and vLLM load, or a task's rows for another trainer."""
+    if rows:
+        counts = export_rows(source, out, rows, kwargs=parse_overrides(arguments or ()), tasks=tasks)
+        lines = (f"{out / name}.parquet: {count} rows" for name, count in counts.items())
+        stdout.print(plain(json.dumps(counts) if as_json else "\n".join(lines)))
+        return
+    if arguments or tasks:
+        raise InputError("a task's arguments and --tasks need --rows")
+    checkpoint = toolgym_trainer.export(source, out, best=best, merge=merge, dtype=dtype)
     if as_json:
         print(json.dumps({"checkpoint": str(checkpoint), "out": str(out)}))
     else:

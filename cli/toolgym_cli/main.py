@@ -15,6 +15,7 @@ from toolgym_cli.export import export
 from toolgym_cli.listing import list_tasks
 from toolgym_cli.new import new
 from toolgym_cli.play import play
+from toolgym_cli.proxy import proxy
 from toolgym_cli.serve import serve
 from toolgym_cli.terminal import LogHandler, note
 from toolgym_cli.train import train
@@ -34,6 +35,7 @@ app.command("eval")(evaluate)
 app.command("train")(train)
 app.command("export")(export)
 app.command("serve")(serve)
+app.command("proxy")(proxy)
 app.command("check")(check)
 app.command("audit")(audit)
 app.command("new")(new)

@@ -20,4 +20,6 @@ Body = Annotated[
 ]
 MaxTokens = Annotated[int, Option(min=1, help="The most tokens in one reply.")]
 Seed = Annotated[int, Option(min=0)]
+Host = Annotated[str, Option(help="Any but loopback needs a key in TOOLGYM_API_KEY.")]
+Port = Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")]
 MODEL_HELP = "A hub id, a folder or a run folder; with --base-url, the endpoint's name for the model."

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from collections import defaultdict
 from contextlib import closing
 from typing import Annotated
 
@@ -10,12 +11,13 @@ from typer import Option
 
 from toolgym import ChatVectorEnv, InputError
 from toolgym.chat.calls import CALL_SHAPE, CLOSE, OPEN
+from toolgym.chat.messages import Message
 from toolgym.registry import open_task
 from toolgym.vector.slot import Env
 from toolgym_agent import Budget, Trajectory, rollout
 from toolgym_cli.options import MODEL_HELP, BaseUrl, Body, MaxTokens, Seed, TaskArguments, TaskId, Timeout
 from toolgym_cli.policies import endpoint_policy, local_policy
-from toolgym_cli.terminal import note, plain, show_messages, show_outcome, stderr, stdout
+from toolgym_cli.terminal import note, plain, show_messages, show_outcome, show_seat, stderr, stdout
 from toolgym_trainer.settings_text import parse_overrides
 
 
@@ -37,40 +39,42 @@ def play(
     if base_url and not model:
         raise InputError("--base-url needs --model")
 
-    async def watch(envs: ChatVectorEnv, model: str, index: int) -> Trajectory:
+    async def watch(envs: ChatVectorEnv, model: str, index: int) -> list[Trajectory]:
         async with (
             local_policy(model, temperature, envs, [index])
             if base_url is None
             else endpoint_policy(model, base_url, temperature, timeout, body)
         ) as policy:
-            (episode,) = await rollout(
-                envs, policy, [index], budget=Budget(max_reply_tokens=max_tokens), seed=seed
-            )
-        return episode
+            return await rollout(envs, policy, [index], budget=Budget(max_reply_tokens=max_tokens), seed=seed)
 
     with closing(open_task(task_id, 1, parse_overrides(arguments or ()))) as envs:
         messages, info = envs.envs[0].reset(seed=seed, options=None if index is None else {"index": index})
         if model:
-            episode = asyncio.run(watch(envs, model, info["index"]))
-            show_messages(stdout, episode.messages)
-            show_outcome(stdout, episode)
+            for episode in asyncio.run(watch(envs, model, info["index"])):
+                show_seat(stdout, episode.seat)
+                show_messages(stdout, episode.messages)
+                show_outcome(stdout, episode)
             return
         for tool in info["tools"]:
             note(f"tool: {json.dumps(tool['function'], ensure_ascii=False)}", "dim")
         if info["tools"]:
             note(f"Call one with {OPEN}{CALL_SHAPE}{CLOSE}", "dim")
         note("Type a reply. End a line with \\ to go on to another.", "dim")
-        show_messages(stdout, messages)
-        _play_by_hand(envs.envs[0])
+        _play_by_hand(envs.envs[0], messages, info.get("seat", ""))
 
 
-def _play_by_hand(env: Env) -> None:
-    total, over = 0.0, False
+def _play_by_hand(env: Env, messages: list[Message], seat: str) -> None:
+    totals, over = defaultdict[str, float](float), False
     while not over:
-        messages, reward, terminated, truncated, info = env.step(_read_reply())
+        show_seat(stdout, seat)
         show_messages(stdout, messages)
-        total, over = total + float(reward), terminated or truncated
-    stdout.print(plain(f"reward {total:g}" + (f" ({info['reason']})" if info.get("reason") else ""), "bold"))
+        messages, reward, terminated, truncated, info = env.step(_read_reply())
+        for name, earned in (info.get("rewards", {}) | {seat: reward}).items():
+            totals[name] += float(earned)
+        seat, over = info.get("seat", seat), terminated or truncated
+    show_messages(stdout, messages)
+    rewards = ", ".join(f"{name} {total:g}".strip() for name, total in totals.items())
+    stdout.print(plain(f"reward {rewards}" + (f" ({info['reason']})" if info.get("reason") else ""), "bold"))
 
 
 def _read_reply() -> str:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from toolgym import ChatVectorEnv
-from toolgym_agent import EndpointPolicy, Policy, TokenPolicy
+from toolgym_agent import EndpointPolicy, TokenPolicy
 from toolgym_trainer import make_backend
 from toolgym_trainer.extra import require_train_extra
 from toolgym_trainer.preflight import check_tasks
@@ -29,8 +29,8 @@ def endpoint_policy(
 
 @asynccontextmanager
 async def local_policy(
-    model: str, temperature: float, envs: ChatVectorEnv, tasks: Sequence[int]
-) -> AsyncIterator[Policy]:
+    model: str, temperature: float, envs: ChatVectorEnv | None = None, tasks: Sequence[int] = ()
+) -> AsyncIterator[TokenPolicy]:
     """The weights load only once the tasks' prompts are known to fit."""
     require_train_extra()
     from toolgym_trainer.pretrained import inspect_model
@@ -40,7 +40,8 @@ async def local_policy(
     renderer = pretrained.renderer(
         None if location == model else RunFolder(Path(model)).recipe().template_kwargs
     )
-    check_tasks(envs, tasks, renderer, pretrained.context_length)
+    if envs:
+        check_tasks(envs, tasks, renderer, pretrained.context_length)
     backend = make_backend("local", location, {})
     try:
         sampler = await backend.open()

@@ -6,8 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from toolgym.errors import require_extra
+from toolgym_cli.options import Host, Port
 from toolgym_cli.terminal import note
-from toolgym_trainer.extra import require_extra
 
 
 def serve(
@@ -21,8 +22,8 @@ def serve(
     name: Annotated[
         str | None, Option(help="What clients call the model, and load its tokenizer by.")
     ] = None,
-    host: Annotated[str, Option(help="Any but loopback needs a key in TOOLGYM_API_KEY.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
     state: Annotated[Path | None, Option(help="The folder for runs and checkpoints.")] = None,
     max_clients: Annotated[int, Option(min=1, help="The most training clients at once.")] = 32,
     max_rank: Annotated[int, Option(min=1, help="The highest rank of an adapter.")] = 256,

@@ -41,6 +41,11 @@ def show_messages(console: Console, messages: Iterable[Message]) -> None:
         )
 
 
+def show_seat(console: Console, seat: str) -> None:
+    if seat:
+        console.print(plain(seat, "bold"))
+
+
 def show_outcome(console: Console, episode: Trajectory) -> None:
     reward = "no reward" if episode.reward is None else f"reward {episode.reward:g}"
     console.print(plain(f"{reward} ({episode.stop}{': ' if episode.reason else ''}{episode.reason})", "bold"))

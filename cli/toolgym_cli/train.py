@@ -85,6 +85,7 @@ class _Display(toolgym_trainer.Monitor):
             f"  {name} {'unscored' if each['reward'] is None else format(each['reward'], '.2f')}"
             for name, each in metrics.get("by_task", {}).items()
         )
+        by_seat = (f"  {seat} {reward:.2f}" for seat, reward in metrics.get("by_seat", {}).items())
         gap = "" if metrics["logprob_gap"] is None else f"gap {metrics['logprob_gap']:.0e}  "
         stale = f"stale {metrics['staleness']:.1f}  " if metrics["staleness"] else ""
         kl = f"kl {metrics['kl']:.3f}  " if "kl" in metrics else ""
@@ -92,7 +93,7 @@ class _Display(toolgym_trainer.Monitor):
         note(
             f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}  reward {metrics['reward']:.2f}  "
             f"groups {metrics['groups_trained']}/{metrics['groups']}  grad {metrics['grad_norm']:5.2f}  "
-            f"{loss}{gap}{stale}{kl}{minutes}:{seconds:02d}{''.join(by_task)}"
+            f"{loss}{gap}{stale}{kl}{minutes}:{seconds:02d}{''.join([*by_task, *by_seat])}"
         )
 
     def on_eval(self, step: int, episodes: Sequence[Trajectory]) -> None:

@@ -10,8 +10,11 @@ from toolgym.checks.running import conformance
 from toolgym.data.task import Task
 from toolgym.env import ChatEnv, Turn
 from toolgym.errors import InfrastructureError, InputError, ToolgymError
+from toolgym.games.env import wrap_env
 from toolgym.registry import load_packs as _load_packs
 from toolgym.registry import register
+from toolgym.tools.mcp import mcp_tools
+from toolgym.users import ModelUser, SimulatedUser
 from toolgym.vector.env import ChatVectorEnv
 from toolgym.verdict import Verdict
 
@@ -21,15 +24,19 @@ __all__ = [
     "InfrastructureError",
     "InputError",
     "MessagesSpace",
+    "ModelUser",
     "ReplySpace",
+    "SimulatedUser",
     "Task",
     "ToolgymError",
     "Turn",
     "Verdict",
     "audit",
     "conformance",
+    "mcp_tools",
     "register",
     "verifiers",
+    "wrap_env",
 ]
 
 _load_packs()  # last, since a pack imports the names above

@@ -1,10 +1,11 @@
-"""One event loop for the async tools and verifiers of every env in the process."""
+"""One event loop for the async tools and verifiers of every env in the process, and threads that may hang."""
 
 import asyncio
 import inspect
 import os
 import threading
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -13,8 +14,8 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process id: a forked chi
 _starting = threading.Lock()
 
 
-def resolve(result: T | Awaitable[T]) -> T:
-    """Return `result`, waiting for it first if it is awaitable."""
+def resolve(result: T | Awaitable[T], timeout: float | None = None) -> T:
+    """Return `result`, waiting for it first if it is awaitable. At the timeout it is cancelled."""
     if not inspect.isawaitable(result):
         return result
 
@@ -24,9 +25,9 @@ def resolve(result: T | Awaitable[T]) -> T:
         except SystemExit as error:  # asyncio would stop the loop, under every other env
             return error
 
-    future = asyncio.run_coroutine_threadsafe(wait(), _loop())
+    future = start_task(wait())
     try:
-        value = future.result()
+        value = future.result(timeout)
     finally:
         future.cancel()
     if isinstance(value, SystemExit):
@@ -36,7 +37,26 @@ def resolve(result: T | Awaitable[T]) -> T:
 
 async def on_background_loop(work: Coroutine[Any, Any, T]) -> T:
     """For work whose connections and locks belong to one loop, whichever loop awaits it."""
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, _loop()))
+    return await asyncio.wrap_future(start_task(work))
+
+
+def start_task(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, _loop())
+
+
+def start_thread(work: Callable[[], T]) -> Future[T]:
+    """On a daemon thread of its own, so that work which hangs holds up neither other work nor the exit."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:  # noqa: BLE001  whoever waits for it raises it
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="toolgym-call", daemon=True).start()
+    return outcome
 
 
 def _loop() -> asyncio.AbstractEventLoop:

@@ -15,7 +15,8 @@ from toolgym.data.fields import Columns, load_fields, own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import SPLITS, Generated, Row, Rows
 from toolgym.data.task import Task
-from toolgym.errors import InputError, require_count
+from toolgym.errors import InputError, require_count, require_flag, require_seconds
+from toolgym.tools.tool import DeclaredTool
 from toolgym.tools.toolbox import Toolbox
 from toolgym.verdict import GroupVerifier, Verdict, Verifier, finite_reward, run_verifier
 
@@ -31,6 +32,16 @@ class Turn:
     done: bool = False
     reason: str = field(default="", kw_only=True)
     parts: Mapping[str, float] = field(default_factory=dict, kw_only=True, hash=False)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """All that a step gives, for the envs whose turns are more than a `Turn` can say."""
+
+    turn: Turn
+    observation: list[Message] = field(default_factory=list)
+    info: dict[str, Any] = field(default_factory=dict)
+    truncated: bool = False
 
 
 class ChatEnv(gym.Env[list[Message], Action]):
@@ -53,9 +64,16 @@ class ChatEnv(gym.Env[list[Message], Action]):
         split: "train" or "test", for a generator or a hub data set. Rows and files are served whole.
         max_turns: The episode is truncated after this many actions.
         max_tool_output: A tool's result is cut to this many characters.
+        tool_timeout: Seconds after which a tool call's result is an error.
+        parallel_tools: Run the calls of one turn at the same time, and not one after another.
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012  Gymnasium declares it this way
+    seats: tuple[str, ...] = ()  # of a game with several players, those that the policy may play
+    plays_several_seats = False
+    hears_cut_off_replies = False  # otherwise the agent loop ends the episode at one
+    runs_a_program = False  # then a reset costs time, and may have effects
+    user: Callable[[list[Message], Task], str | None] | None = None  # `SimulatedUser` sets it
 
     def __init__(
         self,
@@ -64,18 +82,20 @@ class ChatEnv(gym.Env[list[Message], Action]):
         columns: Columns | None = None,
         verifier: Verifier | None = None,
         group_verifier: GroupVerifier | None = None,
-        tools: Iterable[Callable[..., Any]] = (),
+        tools: Iterable[Callable[..., Any] | DeclaredTool] = (),
         solution: Callable[[Task], str] | None = None,
         probes: Callable[[Task], Mapping[str, str]] | None = None,
         system_prompt: str | None = None,
         split: str = "train",
         max_turns: int = 10,
         max_tool_output: int = 16_000,
+        tool_timeout: float | None = None,
+        parallel_tools: bool = False,
         render_mode: str | None = None,
     ) -> None:
         if split not in SPLITS:
             raise InputError(f"split must be 'train' or 'test', not {split!r}")
-        if not callable(verifier or group_verifier) and type(self).respond is ChatEnv.respond:
+        if not callable(verifier or group_verifier) and self._needs_verifier():
             raise InputError(f"a task needs verifier=, a function of (response, task), not {verifier!r}")
         if not isinstance(system_prompt, str | None):
             raise InputError(f"system_prompt must be text, not {system_prompt!r}")
@@ -89,7 +109,12 @@ class ChatEnv(gym.Env[list[Message], Action]):
         self._solution = solution or getattr(verifier, "solution", None)
         self._probes = probes
         self._system_prompt = system_prompt
-        self._toolbox = Toolbox(tools, require_count("max_tool_output", max_tool_output))
+        self._toolbox = Toolbox(
+            tools,
+            require_count("max_tool_output", max_tool_output),
+            None if tool_timeout is None else require_seconds("tool_timeout", tool_timeout),
+            require_flag("parallel_tools", parallel_tools),
+        )
         self._tasks: Rows | Generated
         if callable(data):
             if columns:
@@ -161,7 +186,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
         Otherwise rows are served in order, starting from row `seed`, and a generator draws from the seed.
         """
         super().reset(seed=seed)
-        self._end_episode()
+        self.abandon_episode()
         index = self._pick_index(seed, options or {})
         self.task = self.task_at(index).copy()
         self.messages, self._turns_taken = [], 0
@@ -173,7 +198,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
             own = opening[1:] if opening[0]["role"] == "system" else opening
             opening = [{"role": "system", "content": self._system_prompt}, *own]
         self._running = True
-        return self._say(copy.deepcopy(opening)), {"index": index, "tools": self._toolbox.schemas()}
+        return self._say(copy.deepcopy(opening)), {"index": index, **self._opening_info()}
 
     def step(self, action: Action) -> tuple[list[Message], float, bool, bool, dict[str, Any]]:
         """Take the assistant's reply. After an exception the episode is over, and has no reward."""
@@ -185,16 +210,33 @@ class ChatEnv(gym.Env[list[Message], Action]):
             return self._take_turn(reply)
         finally:
             if not self._running:
-                self._end_episode()
+                self.abandon_episode()
 
     def close(self) -> None:
-        self._end_episode()
+        self.abandon_episode()
+
+    def interrupt(self) -> None:
+        """Called from another thread when a running `step` or `reset` is given up on, to end it sooner."""
 
     def _arrange(self, rows: Rows) -> Rows:
         """For a family whose files do not have a task in each row."""
         return rows
 
-    def _end_episode(self) -> None:
+    def _needs_verifier(self) -> bool:
+        return type(self).respond is ChatEnv.respond
+
+    def _opening_info(self) -> dict[str, Any]:
+        return {"tools": self._toolbox.schemas()}
+
+    def _outcome_of(self, reply: Message) -> Outcome:
+        if self._toolbox and (calls := read_calls(reply)):
+            return self._run_calls(calls)
+        words = self.user(self.messages, self.task) if self.user else None
+        turn = Turn(words) if words else self.respond(reply["content"])
+        return Outcome(turn, [{"role": "user", "content": turn.message}] if turn.message else [])
+
+    def abandon_episode(self) -> None:
+        """Release what a running episode holds. The env can be reset again."""
         begun, self._begun, self._running = self._begun, False, False
         if begun:
             self.end()
@@ -202,22 +244,19 @@ class ChatEnv(gym.Env[list[Message], Action]):
     def _take_turn(self, reply: Message) -> tuple[list[Message], float, bool, bool, dict[str, Any]]:
         self._turns_taken += 1
         self.messages.append(reply)
-        if self._toolbox and (calls := read_calls(reply)):
-            turn = Turn()
-            observation, failures = self._run_calls(calls)
-        else:
-            turn, calls, failures = self.respond(reply["content"]), [], 0
-            observation = [{"role": "user", "content": turn.message}] if turn.message else []
+        outcome = self._outcome_of(reply)
+        turn = outcome.turn
         reward = finite_reward(turn.reward, self.task.origin)
         terminated = bool(turn.done)
-        truncated = not terminated and self._turns_taken >= self.max_turns
+        truncated = not terminated and (outcome.truncated or self._turns_taken >= self.max_turns)
         self._running = not (terminated or truncated)
-        info: dict[str, Any] = {"tool_calls": len(calls), "tool_errors": failures}
+        info: dict[str, Any] = {"tool_calls": 0, "tool_errors": 0, **outcome.info}
         if turn.parts:
             info["parts"] = {name: float(score) for name, score in turn.parts.items()}
         if not self._running:
-            info["reason"] = turn.reason if terminated else f"no end within {self.max_turns} turns"
-        return self._say(observation), reward, terminated, truncated, info
+            is_own_end = terminated or outcome.truncated
+            info["reason"] = turn.reason if is_own_end else f"no end within {self.max_turns} turns"
+        return self._say(outcome.observation), reward, terminated, truncated, info
 
     def render(self) -> Any:
         """Return the conversation so far as text, under `render_mode="ansi"`."""
@@ -238,14 +277,18 @@ class ChatEnv(gym.Env[list[Message], Action]):
         self._next_row = index + 1
         return index
 
-    def _run_calls(self, calls: list[ToolCall]) -> tuple[list[Message], int]:
-        messages, failures = [], 0
-        for number, call in enumerate(calls):
-            result = self._toolbox.run(call)
-            call_id = call.id or f"call_{self._turns_taken}_{number}"
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": result.text})
-            failures += result.failed
-        return messages, failures
+    def _run_calls(self, calls: list[ToolCall]) -> Outcome:
+        results = self._toolbox.run_all(calls)
+        messages = [
+            {
+                "role": "tool",
+                "tool_call_id": call.id or f"call_{self._turns_taken}_{number}",
+                "content": result.text,
+            }
+            for number, (call, result) in enumerate(zip(calls, results, strict=True))
+        ]
+        failures = sum(result.failed for result in results)
+        return Outcome(Turn(), messages, {"tool_calls": len(calls), "tool_errors": failures})
 
     def _say(self, messages: list[Message]) -> list[Message]:
         for message in messages:

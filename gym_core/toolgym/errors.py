@@ -1,6 +1,8 @@
 """The errors that toolgym raises. A model's mistake is never one of them."""
 
 import difflib
+import importlib.util
+import math
 import numbers
 from collections.abc import Collection, Iterable
 
@@ -30,6 +32,18 @@ def require_count(name: str, value: object, minimum: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
     return int(value)
+
+
+def require_seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise InputError(f"{name} must be a positive number of seconds, not {value!r}")
+    return float(value)
+
+
+def require_extra(extra: str, purpose: str, packages: Iterable[str]) -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise InputError(f"{purpose} needs {package}: install toolgym with its [{extra}] extra")
 
 
 def require_flag(name: str, value: object) -> bool:

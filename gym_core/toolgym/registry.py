@@ -38,6 +38,8 @@ def register(
         max_episode_steps: For Gymnasium's `TimeLimit` wrapper.
         **kwargs: The env's default arguments, such as `data`, `verifier` and `tools`.
     """
+    if isinstance(entry_point, gym.Env):
+        raise InputError(f"register {id} with the class or function that makes its env, and not with one env")
     share_rows(kwargs)
     gym.register(
         id,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,12 +43,6 @@ def read_limits(limits: Limits | Mapping[str, int] | None) -> Limits:
         if name not in known:
             raise InputError(f"there is no limit {name}; {suggestion(name, known)}")
     return Limits(**limits or {})
-
-
-def require_seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise InputError(f"{name} must be a positive number of seconds, not {value!r}")
-    return float(value)
 
 
 def show_result(result: Result, timeout: float) -> str:

@@ -17,7 +17,12 @@ FILES = {
     "HotpotQA": "hotpotqa/hotpotqa_train.json",
 }
 SANDBOXES = {"Code": "local", "HumanEval": "local", "MBPP": "local", "APPS": "local", "Terminal": "docker"}
-NAMES = [spec.name for spec in task_specs().values() if spec.namespace == "toolgym"]
+NEED_ARGUMENTS = ("SkyRL", "Verifiers")  # test_libraries.py checks them
+NAMES = [
+    spec.name
+    for spec in task_specs().values()
+    if spec.namespace == "toolgym" and spec.name not in NEED_ARGUMENTS
+]
 
 
 @pytest.mark.parametrize("check", checks_of(Subject("")))

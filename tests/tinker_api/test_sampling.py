@@ -170,13 +170,8 @@ def test_openais_client_samples_from_a_checkpoint(new_client, service, server):
     how = {"model": path, "max_completion_tokens": 9, "max_tokens": None, "temperature": 0}
     assert oai.chat.completions.create(messages=messages, **how).choices[0].message.content == text
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
-    assert (
-        "".join(
-            each.choices[0].delta.content
-            for each in oai.chat.completions.create(messages=parts, stream=True, **how)
-        )
-        == text
-    )
+    chunks = oai.chat.completions.create(messages=parts, stream=True, **how)
+    assert "".join(each.choices[0].delta.content or "" for each in chunks) == text
 
     for wrong, message in [
         ({"model": "gpt"}, "this server has the model"),

@@ -1,11 +1,11 @@
 """Any toolgym task as a dataset for the RL loop of `tinker-cookbook`."""
 
 import atexit
-from collections import defaultdict
+import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import chz
@@ -13,7 +13,7 @@ import tinker
 from tinker_cookbook.completers import TokenCompleter, TokensWithLogprobs
 from tinker_cookbook.rl import types as rl
 
-from toolgym_agent import Budget, Reply, Sample, SamplingParams, TokenPolicy, Trajectory
+from toolgym_agent import Budget, Sample, SamplingParams, TokenPolicy, Trajectory
 from toolgym_agent.player import Player, giving_up
 from toolgym_agent.sampling import derive_seed
 from toolgym_trainer.pretrained import inspect_model
@@ -57,9 +57,7 @@ class TaskDatasetBuilder(rl.RLDatasetBuilder):
         atexit.register(stack.close)  # the cookbook never closes a dataset
         plan = stack.enter_context(plan_tasks(recipe))
         (source,), context = plan.sources, pretrained.context_length
-        policy = _Recording(
-            TokenPolicy(_Completing(), pretrained.renderer(self.template_kwargs), context_length=context)
-        )
+        policy = TokenPolicy(_Completing(), pretrained.renderer(self.template_kwargs), context_length=context)
         budget = Budget(
             max_reply_tokens=context, max_turns=self.max_turns
         )  # the cookbook's max_tokens limits it
@@ -75,47 +73,17 @@ class TaskDatasetBuilder(rl.RLDatasetBuilder):
         return _Dataset(groups, self.batch_size), _Dataset(tests, len(tests))
 
 
-@dataclass
-class _Playing:
-    """One group's completer, and the turns that it has given each episode."""
-
-    completer: TokenCompleter
-    turns: dict[int, list[tuple[list[int], TokensWithLogprobs]]] = field(
-        default_factory=lambda: defaultdict(list)
-    )
-
-
-@dataclass(frozen=True)
-class _Completed(Sample):
-    completion: TokensWithLogprobs
-
-
-_playing: ContextVar[_Playing] = ContextVar("playing")  # groups share a player, and each brings its completer
+_completer: ContextVar[TokenCompleter] = ContextVar(
+    "completer"
+)  # groups share a player, and each brings its own
 
 
 class _Completing:
     async def sample(self, prompt: Sequence[int], params: SamplingParams) -> Sample:
-        found = await _playing.get().completer(
+        found = await _completer.get()(
             tinker.ModelInput.from_ints([*prompt]), sorted(params.stop_tokens), max_tokens=params.max_tokens
         )
-        return _Completed(
-            found.tokens, found.logprobs, [0] * len(found.tokens), found.stop_reason == "length", found
-        )
-
-
-@dataclass
-class _Recording:
-    policy: TokenPolicy
-
-    async def reply(self, episode: Trajectory, *, max_tokens: int, seed: int) -> Reply:
-        reply, turns = (
-            await self.policy.reply(episode, max_tokens=max_tokens, seed=seed),
-            _playing.get().turns,
-        )
-        del turns[id(episode)][len(episode.rewards) :]  # a failed attempt may have had the same id
-        if reply.prompt and isinstance(reply.sample, _Completed):
-            turns[id(episode)].append((reply.prompt, reply.sample.completion))
-        return reply
+        return Sample(found.tokens, found.logprobs, [0] * len(found.tokens), found.stop_reason == "length")
 
 
 @dataclass
@@ -129,13 +97,13 @@ class _Group(rl.RolloutLoop):
 
     async def run(self, policy: TokenCompleter) -> rl.TrajectoryGroup:
         """An unscored episode is left out, and counted among the cookbook's rollout errors."""
-        _playing.set(playing := _Playing(policy))
+        _completer.set(policy)
         episodes = await self.player.play_group(self.index, group=self.group, size=self.size, seed=self.seed)
         scored = [episode for episode in episodes if episode.reward is not None]
         if not scored and (failure := self.player.last_failure):
             raise giving_up("every episode of a group", failure) from failure
         return rl.TrajectoryGroup(
-            [_trajectory(episode, playing.turns[id(episode)]) for episode in scored],
+            [_trajectory(episode) for episode in scored],
             [0.0] * len(scored),
             [{**episode.parts, "tool_calls": episode.tool_calls} for episode in scored],
             [rl.RolloutError("InfrastructureError", each.reason) for each in episodes if each.reward is None],
@@ -145,12 +113,21 @@ class _Group(rl.RolloutLoop):
         return [self.task.replace("/", "-")]
 
 
-def _trajectory(episode: Trajectory, turns: list[tuple[list[int], TokensWithLogprobs]]) -> rl.Trajectory:
-    transitions = [
-        rl.Transition(tinker.ModelInput.from_ints(prompt), completion, reward, number == len(turns))
-        for number, ((prompt, completion), reward) in enumerate(zip(turns, episode.rewards, strict=True), 1)
-    ]
-    return rl.Trajectory(transitions, tinker.ModelInput.empty(), str(episode.stop))
+def _trajectory(episode: Trajectory) -> rl.Trajectory:
+    transitions = {}
+    for branch in episode.branches:
+        for turn, places in itertools.groupby(range(len(branch.turns)), branch.turns.__getitem__):
+            span = slice((own := [*places])[0], own[-1] + 1)
+            positions, is_last = branch.positions[span], turn == len(episode.rewards) - 1
+            said = TokensWithLogprobs(
+                [branch.tokens[position] for position in positions],
+                branch.logprobs[span],
+                "length" if is_last and episode.cut_off else "stop",
+            )
+            prompt = tinker.ModelInput.from_ints(branch.tokens[: positions[0]])
+            transitions[turn] = rl.Transition(prompt, said, episode.rewards[turn], is_last)
+    in_order = [transitions[turn] for turn in sorted(transitions)]
+    return rl.Trajectory(in_order, tinker.ModelInput.empty(), str(episode.stop))
 
 
 @dataclass

@@ -4,22 +4,24 @@ import functools
 from contextlib import AsyncExitStack
 
 from toolgym.errors import InputError
-from toolgym_agent import TokenPolicy
+from toolgym_agent import Renderer, TokenPolicy
 from toolgym_agent.sampling import derive_seed
 from toolgym_trainer.algorithms.advantages import ESTIMATORS
+from toolgym_trainer.algorithms.data import LOSS_INPUTS
 from toolgym_trainer.algorithms.demonstrations import Demonstrations, read_demonstrations
-from toolgym_trainer.algorithms.update import LOSS_INPUTS, Updater
-from toolgym_trainer.backend import Backend, LoraParams, Scorer, make_backend
+from toolgym_trainer.algorithms.update import Updater
+from toolgym_trainer.backend import Backend, LoraParams, Model, Scorer, make_backend
 from toolgym_trainer.feed import Feed, Pace, Position, RolloutFeed
 from toolgym_trainer.loop import Run
 from toolgym_trainer.losses import bind_loss, try_loss
 from toolgym_trainer.monitor import Monitor
 from toolgym_trainer.naming import find_function
 from toolgym_trainer.playing import Players
-from toolgym_trainer.preflight import check_plan
+from toolgym_trainer.preflight import check_plan, check_seats
 from toolgym_trainer.pretrained import Pretrained, inspect_model
 from toolgym_trainer.recipe import Recipe
 from toolgym_trainer.run_folder import RunFolder, model_location
+from toolgym_trainer.seats import SeatModels, SeatUpdaters
 from toolgym_trainer.settings import AlgorithmSettings
 from toolgym_trainer.stopping import Stop
 from toolgym_trainer.task_plan import TaskPlan
@@ -31,7 +33,7 @@ async def assemble(
 ) -> tuple[Run, str]:
     """Return the run at its last checkpoint, and a description of what it runs on."""
     location, algorithm, sampler = model_location(recipe.model), recipe.algorithm, recipe.sampler
-    lora = LoraParams(**dict(recipe.lora), seed=derive_seed(recipe.seed, "lora")) if recipe.lora else None
+    lora, seats = _adapter(recipe), check_seats(plan, recipe)
     backend = make_backend(recipe.backend.name, location, recipe.backend.kwargs)
     stack.push_async_callback(backend.close)
     pretrained = inspect_model(location)
@@ -48,33 +50,37 @@ async def assemble(
         size = recipe.tasks_per_step * recipe.group_size
         feed = Demonstrations(saved, renderer, context_length, size, recipe.seed, position)
 
-    model = await (
-        backend.open(lora, value_head=True) if algorithm.advantages == "gae" else backend.open(lora)
-    )
+    models = {seat: await _open_model(backend, recipe, seat) for seat in seats or [""]}
     if steps_done:
-        await model.load(folder.checkpoints.path(steps_done))
-    updater_of = functools.partial(
-        Updater, recipe, reference=await _open_reference(backend, recipe, location)
-    )
+        await (SeatModels(models) if seats else models[""]).load(folder.checkpoints.path(steps_done))
+    reference = await _open_reference(backend, recipe, location)
     description = backend.description
     if sampler.name == "vllm":
         replicas = make_replicas(sampler, location, lora, folder.logs)
-        served = VllmModel(model, replicas, pretrained, sampler, folder.scratch, is_adapter=lora is not None)
-        model = await stack.enter_async_context(served.serving())
+        served = VllmModel(
+            models[""], replicas, pretrained, sampler, folder.scratch, is_adapter=lora is not None
+        )
+        models[""] = await stack.enter_async_context(served.serving())
         description += f"; {served.fleet.description}"
         if served.context_length < context_length:
             check_plan(plan, recipe.steps, renderer, context_length := served.context_length)
 
-    policy_at = functools.partial(TokenPolicy, model, renderer, context_length=context_length)
+    read_state = (
+        functools.partial(_read_state, renderer, context_length) if algorithm.critic == "central" else None
+    )
+    updaters = {seat: Updater(recipe, model, reference, read_state) for seat, model in models.items()}
+    policy_at = functools.partial(
+        TokenPolicy, models if seats else models[""], renderer, context_length=context_length
+    )
     players = Players(plan, policy_at(temperature=recipe.temperature), recipe.group_size, monitor.on_episode)
     feed = feed or RolloutFeed(players.play_group, _pace(recipe), steps_done, position)
     stack.push_async_callback(feed.close)
     run = Run(
         recipe=recipe,
         folder=folder,
-        model=model,
+        model=SeatModels(models) if seats else models[""],
         feed=feed,
-        updater=updater_of(model),
+        updater=SeatUpdaters(updaters) if seats else updaters[""],
         players=players,
         test_policy=policy_at(temperature=recipe.eval.temperature),
         test_count=plan.test_count,
@@ -83,6 +89,23 @@ async def assemble(
         steps_done=steps_done,
     )
     return run, description
+
+
+def _adapter(recipe: Recipe, seat: str = "") -> LoraParams | None:
+    if not (lora := recipe.lora):
+        return None
+    return LoraParams(rank=lora.rank, alpha=lora.alpha, seed=derive_seed(recipe.seed, f"lora{seat}"))
+
+
+async def _open_model(backend: Backend, recipe: Recipe, seat: str) -> Model:
+    lora = _adapter(recipe, seat)
+    return await (
+        backend.open(lora, value_head=True) if recipe.algorithm.advantages == "gae" else backend.open(lora)
+    )
+
+
+def _read_state(renderer: Renderer, context_length: int, state: str) -> list[int]:
+    return renderer.prompt([{"role": "user", "content": state}], [])[-context_length:]
 
 
 def _pace(recipe: Recipe) -> Pace:

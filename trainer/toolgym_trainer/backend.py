@@ -11,9 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from toolgym.errors import InputError, suggestion
+from toolgym.errors import InputError, require_extra, suggestion
 from toolgym_agent import Sampler
-from toolgym_trainer.extra import require_extra
 from toolgym_trainer.naming import load_named
 
 BACKEND_GROUP = "toolgym.backends"

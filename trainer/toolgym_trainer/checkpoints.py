@@ -3,17 +3,20 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from toolgym.errors import InputError, describe
 from toolgym_trainer import files
-from toolgym_trainer.backend import Model
 from toolgym_trainer.feed import Position
 from toolgym_trainer.settings import CheckpointSettings
 
 FORMAT = 1
 _PROGRESS_FILE = "progress.json"
 _STEP_NAME = re.compile(r"(?:step|eval)-(\d+)(?:\.jsonl)?")
+
+
+class Savable(Protocol):
+    async def save(self, folder: Path) -> None: ...
 
 
 class Checkpoints:
@@ -54,7 +57,7 @@ class Checkpoints:
     def would_be_best(self, reward: float) -> bool:
         return (best := self.best) is None or reward >= (self.test_reward(best) or 0.0)
 
-    async def save(self, model: Model, step: int, position: Position, test_reward: float | None) -> None:
+    async def save(self, model: Savable, step: int, position: Position, test_reward: float | None) -> None:
         progress = {"format": FORMAT, "step": step, **vars(position), "test_reward": test_reward}
         with files.atomically(self.path(step)) as unfinished:
             await model.save(unfinished)

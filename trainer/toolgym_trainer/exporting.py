@@ -28,9 +28,7 @@ def export(
         dtype: The precision of the weights. Rounding to 16 bits loses the smallest updates.
     """
     require_choice("dtype", dtype, DTYPES)
-    checkpoint, out = _find_checkpoint(Path(source).expanduser(), best), Path(out).expanduser().resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder; name another")
+    checkpoint, out = _find_checkpoint(Path(source).expanduser(), best), files.require_unused(Path(out))
     require_train_extra()
     import torch
     from safetensors.torch import load_file, save_file

@@ -1,16 +1,8 @@
 """What this installation and this process can do, known without importing torch."""
 
-import importlib.util
 import os
-from collections.abc import Iterable
 
-from toolgym.errors import InputError
-
-
-def require_extra(extra: str, purpose: str, packages: Iterable[str]) -> None:
-    for package in packages:
-        if importlib.util.find_spec(package) is None:
-            raise InputError(f"{purpose} needs {package}: install toolgym with its [{extra}] extra")
+from toolgym.errors import require_extra
 
 
 def require_train_extra() -> None:

@@ -150,4 +150,7 @@ class RolloutFeed:
 
 
 def _is_tied(group: list[Trajectory]) -> bool:
-    return tied([episode.reward for episode in group if episode.reward is not None])
+    return all(
+        tied([each.reward for each in group if each.seat == seat and each.reward is not None])
+        for seat in {episode.seat for episode in group}
+    )

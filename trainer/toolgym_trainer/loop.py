@@ -17,6 +17,7 @@ from toolgym_trainer.monitor import Monitor
 from toolgym_trainer.playing import NothingToLearnError, Players
 from toolgym_trainer.recipe import Recipe
 from toolgym_trainer.run_folder import RunFolder
+from toolgym_trainer.seats import SeatModels, SeatUpdaters
 from toolgym_trainer.stopping import Stop, StoppedError
 
 logger = logging.getLogger(__name__)
@@ -26,9 +27,9 @@ logger = logging.getLogger(__name__)
 class Run:
     recipe: Recipe
     folder: RunFolder
-    model: Model
+    model: Model | SeatModels
     feed: Feed
-    updater: Updater
+    updater: Updater | SeatUpdaters
     players: Players
     test_policy: Policy
     test_count: int
@@ -89,7 +90,7 @@ class Run:
 
         self.monitor.on_phase("learning", None)
         self._between_steps = False
-        staleness = staleness_metrics(batch.to_train, self.model.version)
+        staleness = staleness_metrics(batch.to_train, self.updater.version_for)
         update, groups_trained = await self.updater.update(batch.to_train)
         self.feed.step_done()
         self.steps_done += 1

@@ -46,8 +46,9 @@ class Players:
     async def test(self, policy: Policy) -> list[Trajectory]:
         parts = await all_of(self._test(source, policy) for source in self._plan.sources)
         episodes = [episode for part in parts for episode in part]
-        for group, episode in enumerate(episodes):
-            episode.group = group
+        groups: dict[tuple[str, int], int] = {}
+        for episode in episodes:
+            episode.group = groups.setdefault((episode.task, episode.group), len(groups))
         return episodes
 
     def check(self, batch: Batch) -> None:

@@ -43,6 +43,8 @@ def inspect_model(name: str) -> Pretrained:
     if not Path(name).is_dir() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
         raise InputError(f"there is no model folder {name}")
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
+        if seats := sorted(Path(name).glob("seats/*")):
+            raise InputError(f"this run has an adapter for each seat, so name one, such as {seats[0]}")
         raise InputError(f"{name} holds no config.json, so it is not a model's folder")
     with loading(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)

@@ -78,6 +78,8 @@ class Recipe(Section):
             raise ValueError(f"group_size should be greater than or equal to 2 for {self.algorithm.name}")
         if self.lora and self.sampler.name == "vllm" and self.sampler.sync != "files":
             raise ValueError("an adapter reaches vLLM as a small file, so set sampler.sync=files")
+        if self.lora and self.lora.per_seat and self.sampler.name == "vllm":
+            raise ValueError("lora.per_seat needs the built-in sampler")
         return self
 
     @pydantic.model_validator(mode="after")

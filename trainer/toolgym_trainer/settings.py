@@ -8,6 +8,7 @@ import pydantic
 from pydantic import Field, JsonValue
 
 from toolgym.errors import require_choice
+from toolgym_agent.budget import WhenFull
 from toolgym_trainer.algorithms.presets import PRESETS
 
 MAX_STALENESS = 1000
@@ -46,6 +47,9 @@ class EnvSettings(Section):
     max_reply_tokens: Count = 256
     max_episode_tokens: Count | None = None
     max_turns: Count | None = None
+    max_seconds: Positive | None = None
+    max_context_tokens: Count | None = None
+    when_full: WhenFull = "stop"
 
 
 class MixedTask(EnvSettings):
@@ -73,6 +77,7 @@ class OptimizerSettings(Section):
 class LoraSettings(Section):
     rank: Count = 32
     alpha: Count = 32
+    per_seat: bool = False
 
 
 class NamedSection(Section):
@@ -105,6 +110,7 @@ class AlgorithmSettings(NamedSection):
     gamma: Share = 1.0
     gae_lambda: Share = 0.95
     value_weight: Positive = 0.5
+    critic: Literal["own", "central"] = "own"
     episodes: Name | None = None
     min_reward: Annotated[float, NUMBER] | None = 1.0
 
@@ -130,6 +136,8 @@ class AlgorithmSettings(NamedSection):
             raise ValueError("distill needs its teacher as algorithm.reference")
         if not self.kl and (self.reference or self.advantages == "zero"):
             raise ValueError("algorithm.kl must be above 0, or the reference counts for nothing")
+        if self.critic == "central" and self.advantages != "gae":
+            raise ValueError("algorithm.critic needs algorithm.advantages=gae, as in mappo")
         if self.episodes and self.kl:
             raise ValueError("sft samples nothing, so algorithm.kl does not apply")
         if self.refill and self.advantages in ("zero", "one"):

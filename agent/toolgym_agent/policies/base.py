@@ -15,7 +15,7 @@ class Reply:
     Attributes:
         action: What it said. None if it could say nothing.
         tokens: How many tokens that took.
-        stop: The limit that cut it off. Such a reply is no answer, so the env never sees it.
+        stop: The limit that cut it off. Such a reply is no answer, so it is not graded.
         prompt: With `sample`, a token-level policy's exact input and output.
     """
 
@@ -28,5 +28,8 @@ class Reply:
 
 class Policy(Protocol):
     async def reply(self, episode: Trajectory, *, max_tokens: int, seed: int) -> Reply:
-        """Continue `episode.messages`. An `InfrastructureError` makes the loop try the episode again."""
+        """Continue `episode.messages`. An `InfrastructureError` makes the loop try the episode again.
+
+        Where the model is not to see all that was said, `episode` is a copy that holds only its context.
+        """
         ...

@@ -50,6 +50,7 @@ class EndpointPolicy:
         request = {
             "messages": answer_text_calls_in_text([_sendable(message) for message in episode.messages]),
             "tools": episode.tools or None,
+            "stop": episode.stop_strings or None,
             "max_tokens": max_tokens,
             "seed": seed % _MAX_SEED,
             **self._settings,
@@ -75,4 +76,4 @@ def _sendable(message: Message) -> Message:
     """Servers refuse a history with broken calls in it, so those go back as text."""
     if message.get("tool_calls") and any(call.fault for call in read_calls(message)):
         return {"role": "assistant", "content": message_text(message)}
-    return message
+    return {key: value for key, value in message.items() if key != "cut_off"}

@@ -1,6 +1,7 @@
 """The policy for training: token ids in, token ids out."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 
 from toolgym.errors import InputError
 from toolgym_agent.policies.base import Reply
@@ -9,47 +10,54 @@ from toolgym_agent.sampling import Sampler, SamplingParams, check_temperature
 from toolgym_agent.trajectory import StopReason, Trajectory
 
 
+@dataclass(eq=False)
 class TokenPolicy:
-    """Samples from token ids, and builds each turn's prompt on the very tokens of the turn before."""
+    """Samples from token ids, and builds each turn's prompt on the very tokens of the turn before.
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        renderer: Renderer,
-        *,
-        context_length: int,
-        temperature: float = 1.0,
-        stop_strings: Iterable[str] = (),
-    ) -> None:
-        check_temperature(temperature)
-        self._sampler = sampler
-        self._renderer = renderer
-        self._context_length = context_length
-        self._temperature = temperature
-        self._stop_strings = tuple(stop_strings)
+    Leave `top_k` and `top_p` alone for training, since a learner's logprobs know nothing of them.
+    `sampler` may be one for each seat of a game, by name.
+    """
+
+    sampler: Sampler | Mapping[str, Sampler]
+    renderer: Renderer
+    _: KW_ONLY
+    context_length: int
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    stop_strings: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_temperature(self.temperature)
+
+    def prompt(self, episode: Trajectory) -> list[int]:
+        if episode.branches:
+            return self.renderer.next_prompt(episode.branches[-1].tokens, episode.messages, episode.tools)
+        return self.renderer.prompt(episode.messages, episode.tools)
 
     async def reply(self, episode: Trajectory, *, max_tokens: int, seed: int) -> Reply:
-        if episode.branches:
-            prompt = self._renderer.next_prompt(episode.branches[-1].tokens, episode.messages, episode.tools)
-        else:
-            prompt = self._renderer.prompt(episode.messages, episode.tools)
-            check_prompt_fits(episode.index, len(prompt), self._context_length)
-        room = self._context_length - len(prompt)
+        prompt = self.prompt(episode)
+        if not episode.rewards:
+            check_prompt_fits(episode.index, len(prompt), self.context_length)
+        room = self.context_length - len(prompt)
         if room < 1:
             return Reply(None, stop=StopReason.CONTEXT_FULL)
         params = SamplingParams(
             max_tokens=min(max_tokens, room),
-            temperature=self._temperature,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
             seed=seed,
-            stop_tokens=self._renderer.end_tokens,
-            stop_strings=self._stop_strings,
+            stop_tokens=self.renderer.end_tokens,
+            stop_strings=(*self.stop_strings, *episode.stop_strings),
             affinity=episode.seed,  # which a group shares
         )
-        sample = await self._sampler.sample(prompt, params)
+        sampler = self.sampler[episode.seat] if isinstance(self.sampler, Mapping) else self.sampler
+        sample = await sampler.sample(prompt, params)
         stop = None
         if sample.cut_off:
             stop = StopReason.CONTEXT_FULL if room < max_tokens else StopReason.REPLY_LIMIT
-        message = self._renderer.parse(sample.tokens, episode.tools, first_call=episode.tool_calls)
+        message = self.renderer.parse(sample.tokens, episode.tools, first_call=episode.tool_calls)
         return Reply(message, len(sample.tokens), stop, prompt, sample)
 
 

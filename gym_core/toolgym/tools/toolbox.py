@@ -1,17 +1,18 @@
 """Running the model's calls."""
 
+import functools
 import json
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from toolgym.background import resolve
+from toolgym.background import resolve, start_thread
 from toolgym.chat.calls import ToolCall
 from toolgym.chat.messages import ToolSchema, well_formed
 from toolgym.errors import InfrastructureError, InputError, ToolgymError, describe
-
-if TYPE_CHECKING:
-    from toolgym.tools.signature import ToolSignature
+from toolgym.tools.tool import DeclaredTool, FunctionTool
 
 MAX_ERROR_CHARACTERS = 400
 
@@ -29,47 +30,66 @@ class ToolResult:
 class Toolbox:
     """An env's tools. A bad call or a crash gives an error result; `InfrastructureError` passes through."""
 
-    def __init__(self, functions: Iterable[Callable[..., Any]], max_output: int) -> None:
+    def __init__(
+        self,
+        tools: Iterable[Callable[..., Any] | DeclaredTool],
+        max_output: int,
+        timeout: float | None = None,
+        parallel: bool = False,
+    ) -> None:
         self._max_output = max_output
-        self._tools: dict[str, tuple[Callable[..., Any], ToolSignature]] = {}
-        for function in functions:
-            # pydantic takes longer to import than all the rest, so only a task with tools pays for it.
-            from toolgym.tools.signature import signature_of
-
-            signature = signature_of(function)
-            if signature.name in self._tools:
-                raise InputError(f"two tools are named {signature.name}")
-            self._tools[signature.name] = function, signature
-        self._schemas = json.dumps([signature.schema for _, signature in self._tools.values()])
+        self._timeout = timeout
+        self._parallel = parallel
+        self._tools: dict[str, FunctionTool | DeclaredTool] = {}
+        for given in tools:
+            tool = given if isinstance(given, DeclaredTool) else FunctionTool(given)
+            if tool.name in self._tools:
+                raise InputError(f"two tools are named {tool.name}")
+            self._tools[tool.name] = tool
+        self._schemas = json.dumps([tool.schema for tool in self._tools.values()])
 
     def __bool__(self) -> bool:
         return bool(self._tools)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Toolbox, ([function for function, _ in self._tools.values()], self._max_output)
 
     def schemas(self) -> list[ToolSchema]:
         """Return a new copy of the tools' schemas, in OpenAI's shape."""
         schemas: list[ToolSchema] = json.loads(self._schemas)
         return schemas
 
-    def run(self, call: ToolCall) -> ToolResult:
+    def run_all(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
+        """Return a turn's results, in the order of its calls."""
+        if self._parallel and len(calls) > 1:
+            return self._run_together(calls)
+        if self._timeout is None:
+            return [self.run(call) for call in calls]
+        return [result for call in calls for result in self._run_together([call])]
+
+    def _run_together(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
+        """At the deadline an async tool is cancelled. No thread can be, so a plain one is left behind."""
+        deadline = None if self._timeout is None else time.monotonic() + self._timeout
+        running = [start_thread(functools.partial(self.run, call, deadline)) for call in calls]
+        futures.wait(running, self._timeout)
+        return [each.result() if each.done() else self._late() for each in running]
+
+    def _late(self) -> ToolResult:
+        return _failure(f"the tool did not finish within {self._timeout:g} s")
+
+    def run(self, call: ToolCall, deadline: float | None = None) -> ToolResult:
         if call.fault:
             return _failure(call.fault)
         if call.name not in self._tools:
             return _failure(f"there is no tool {call.name[:64]!r}; the tools are {', '.join(self._tools)}")
-        function, signature = self._tools[call.name]
         try:
-            arguments = signature.validate(call.arguments)
+            work = self._tools[call.name].bind(call.arguments)
         except ValueError as error:
             return _failure(f"bad arguments for {call.name}: {error}")
         try:
-            output = resolve(function(**arguments))
+            output = resolve(work(), None if deadline is None else deadline - time.monotonic())
             text = output if isinstance(output, str) else _as_text(output)
         except InfrastructureError:
             raise
         except (Exception, SystemExit) as error:  # noqa: BLE001  the model chose the arguments
-            return _failure(describe(error))
+            return self._late() if deadline and time.monotonic() >= deadline else _failure(describe(error))
         return ToolResult(_clip(text, self._max_output))
 
 

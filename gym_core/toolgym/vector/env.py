@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from typing import Any, TypeVar
@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 from toolgym.chat.messages import Action, Message
 from toolgym.data.load import share_rows
 from toolgym.env import ChatEnv
-from toolgym.errors import InfrastructureError, InputError, require_count
+from toolgym.errors import InfrastructureError, InputError, require_count, require_seconds
+from toolgym.games.tables import is_game
 from toolgym.vector.slot import Env, ResetResult, Slot, StepResult
 from toolgym.vector.threads import SlotThreads
 
@@ -53,11 +54,7 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
         self.num_envs = require_count("num_envs", num_envs)
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self._max_threads = require_count("max_threads", max_threads)
-        if slot_timeout is not None and not (
-            isinstance(slot_timeout, int | float) and 0 < slot_timeout < math.inf
-        ):
-            raise InputError(f"slot_timeout must be a positive number of seconds, not {slot_timeout!r}")
-        self._slot_timeout = slot_timeout
+        self._slot_timeout = None if slot_timeout is None else require_seconds("slot_timeout", slot_timeout)
         if kwargs.get("max_episode_steps") not in (None, -1):
             require_count("max_episode_steps", kwargs["max_episode_steps"])
         spec = gym.spec(env_id)
@@ -67,6 +64,7 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
             _make_env, dataclasses.replace(spec, kwargs={}), kwargs, [*slot_wrappers]
         )
         self._slots: list[Slot] = []
+        self._left_behind: set[Slot] = set()
         with contextlib.ExitStack() as on_failure:
             for _ in range(num_envs):
                 self._slots.append(Slot(make_env))
@@ -99,7 +97,7 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
         return await self._in_time(slot, functools.partial(self._slots[slot].reset, seed, options))
 
     async def step_slot(self, slot: int, action: Action) -> StepResult:
-        """Step one slot, as `Env.step` does."""
+        """Step one slot, as `Env.step` does. If the caller is cancelled, the slot goes on with a new env."""
         return await self._in_time(slot, functools.partial(self._slots[slot].step, action))
 
     def discard_slot(self, slot: int) -> None:
@@ -161,6 +159,8 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
         with contextlib.ExitStack() as closing:  # one env's failure must not leave the others open
             for slot in self._slots:
                 closing.callback(slot.close)
+            for slot in list(self._left_behind):
+                closing.callback(self._close_late, slot)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_pool"}
@@ -177,10 +177,25 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
         except TimeoutError:
             if not deadline.expired():
                 raise
-        hung, self._slots[slot] = self._slots[slot], self._slots[slot].successor()
-        call.add_done_callback(lambda _: hung.close())
-        self._pool.add_thread()
-        raise InfrastructureError(f"the env did not answer within {self._slot_timeout:g} s")
+            self._leave_behind(slot, call)
+            raise InfrastructureError(f"the env did not answer within {self._slot_timeout:g} s") from None
+        except asyncio.CancelledError:
+            if call.running():
+                self._leave_behind(slot, call)
+            raise
+
+    def _leave_behind(self, slot: int, call: futures.Future[T]) -> None:
+        busy, self._slots[slot] = self._slots[slot], self._slots[slot].successor()
+        self._left_behind.add(busy)
+        call.add_done_callback(lambda _: self._close_late(busy))
+        self._pool.replace_thread_of(call)
+        if isinstance(env := busy.env.unwrapped, ChatEnv):
+            env.interrupt()
+
+    def _close_late(self, slot: Slot) -> None:
+        with contextlib.suppress(KeyError):  # close() came first
+            self._left_behind.remove(slot)
+            slot.close()
 
     def _lockstep(self, index: int, action: Action) -> StepResult:
         slot = self._slots[index]
@@ -206,7 +221,10 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
 
 
 def _make_env(spec: EnvSpec, kwargs: dict[str, Any], wrappers: list[Callable[[Env], Env]]) -> Env:
-    env = gym.make(spec, **kwargs)
+    games = {
+        key: copy.deepcopy(value) for key, value in kwargs.items() if is_game(value)
+    }  # one for each slot
+    env = gym.make(spec, **kwargs | games)
     for wrap in wrappers:
         env = wrap(env)
     return env

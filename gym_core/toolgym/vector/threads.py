@@ -2,7 +2,8 @@
 
 import queue
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Container
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ class SlotThreads:
         self._started = 0
         self._jobs: _Jobs = queue.SimpleQueue()
         self._closed = threading.Event()
+        self._replaced: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         if self._closed.is_set():
@@ -25,13 +27,17 @@ class SlotThreads:
         future: Future[T] = Future()
         self._jobs.put((future, work))
         if self._started < self._limit:
-            self.add_thread()
+            self._started += 1
+            self._add_thread()
         return future
 
-    def add_thread(self) -> None:
-        """Also past the limit, in place of one that hangs."""
-        self._started += 1
-        arguments = self._jobs, self._closed
+    def replace_thread_of(self, call: Future[Any]) -> None:
+        """The thread that runs `call` may hang, so another takes its place. It ends when the call does."""
+        self._replaced.add(call)
+        self._add_thread()
+
+    def _add_thread(self) -> None:
+        arguments = self._jobs, self._closed, self._replaced
         threading.Thread(target=_serve, args=arguments, name="toolgym-slot", daemon=True).start()
 
     def close(self) -> None:
@@ -41,7 +47,7 @@ class SlotThreads:
     __del__ = close
 
 
-def _serve(jobs: _Jobs, closed: threading.Event) -> None:
+def _serve(jobs: _Jobs, closed: threading.Event, replaced: Container[Future[Any]]) -> None:
     while job := jobs.get():
         future, work = job
         if closed.is_set():
@@ -51,5 +57,7 @@ def _serve(jobs: _Jobs, closed: threading.Event) -> None:
                 future.set_result(work())
             except BaseException as error:  # noqa: BLE001  the caller raises it
                 future.set_exception(error)
+        if future in replaced:
+            return
         del job, future, work  # an idle thread must not keep its vector env alive
     jobs.put(None)

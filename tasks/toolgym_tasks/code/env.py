@@ -11,7 +11,7 @@ from toolgym.chat.messages import Message
 from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import Row
-from toolgym.errors import require_count, require_flag
+from toolgym.errors import require_count, require_flag, require_seconds
 from toolgym_sandboxes import Limits
 from toolgym_tasks.code.extraction import extract_code
 from toolgym_tasks.code.grading import HARNESS, Grader, cores, run_program
@@ -19,7 +19,7 @@ from toolgym_tasks.code.livecodebench import read_ground_truth, read_livecodeben
 from toolgym_tasks.code.problems import LEVELS, make_problem
 from toolgym_tasks.code.suites import Case, Suite, first_checks, read_suite
 from toolgym_tasks.levels import generated_unless
-from toolgym_tasks.sandboxing import Sandboxes, require_seconds, show_result
+from toolgym_tasks.sandboxing import Sandboxes, show_result
 
 INSTRUCTION = "Give your code in a ```python block."
 _MAX_SAMPLE_CHARACTERS = 2000

@@ -15,11 +15,10 @@ from toolgym.chat.tags import inert, last_tag
 from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import CHECKED_AT_ONCE, Row, Rows
-from toolgym.errors import require_choice, require_count, require_flag
+from toolgym.errors import require_choice, require_count, require_flag, require_seconds
 from toolgym.tools.toolbox import ToolError
 from toolgym_tasks.levels import generated_unless
 from toolgym_tasks.python_tool import PythonToolEnv
-from toolgym_tasks.sandboxing import require_seconds
 from toolgym_tasks.sql.database import Database
 from toolgym_tasks.sql.explore import schema_of, script_in_sqlite, show_rows
 from toolgym_tasks.sql.judge import judge
@@ -27,7 +26,8 @@ from toolgym_tasks.sql.locate import find_database
 from toolgym_tasks.sql.problems import LEVELS, make_problem
 from toolgym_tasks.sql.published import judge_as_bird, judge_as_spider
 from toolgym_tasks.sql.syntax import DIALECTS, SQLITE
-from toolgym_tasks.sql.workers import POOL, OutOfTimeError
+from toolgym_tasks.sql.workers import POOL
+from toolgym_tasks.workers import OutOfTimeError
 
 INSTRUCTION = "Answer with one {dialect} query in a ```sql block."
 _LANGUAGE = re.compile(r"\w*sql\w*|postgres|duckdb", re.IGNORECASE)

@@ -6,7 +6,7 @@ from toolgym import InputError
 from toolgym_tasks.sql.catalog import catalog_of
 from toolgym_tasks.sql.database import Database, QueryError, open_database
 from toolgym_tasks.sql.syntax import one_statement, to_sqlite
-from toolgym_tasks.sql.workers import Allowance
+from toolgym_tasks.workers import Allowance
 
 MAX_CELL_CHARACTERS = 500
 MAX_SHOWN_CHARACTERS = 8000

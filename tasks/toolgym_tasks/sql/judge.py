@@ -19,7 +19,7 @@ from toolgym_tasks.sql.hints import Hints, Literal, read_hints
 from toolgym_tasks.sql.reference import MAX_TIED_ROWS, Match, Reference
 from toolgym_tasks.sql.suite import Suite, choose_variants
 from toolgym_tasks.sql.syntax import one_statement, parse, require_query
-from toolgym_tasks.sql.workers import Allowance
+from toolgym_tasks.workers import Allowance
 
 _CACHED_VALUES = 2**21
 _CACHED_BYTES = 2**27

@@ -9,7 +9,7 @@ from sqlglot import TokenType
 from toolgym import InputError, Verdict
 from toolgym_tasks.sql.database import Database, QueryError, Record, open_database
 from toolgym_tasks.sql.syntax import one_statement, tokens
-from toolgym_tasks.sql.workers import Allowance
+from toolgym_tasks.workers import Allowance
 
 
 def judge_as_bird(database: Database, reference: str, response: str, dialect: str, timeout: float) -> Verdict:

@@ -5,6 +5,7 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from toolgym.errors import InputError, ToolgymError, describe
+from toolgym_agent.proxy.listening import TooLargeError
 from toolgym_tinker.server import limits
 from toolgym_tinker.server.requests import require_key
 from toolgym_tinker.server.routes import connecting, openai, records, sampling, training, transfers
@@ -12,7 +13,7 @@ from toolgym_tinker.server.service import Service
 
 _STATUSES: dict[type[Exception], int] = {
     limits.NotFoundError: 404,
-    limits.TooLargeError: 413,
+    TooLargeError: 413,
     limits.BusyError: 429,
 }
 

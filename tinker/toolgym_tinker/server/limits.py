@@ -32,10 +32,6 @@ class NotFoundError(InputError):
     pass
 
 
-class TooLargeError(InputError):
-    pass
-
-
 class BusyError(InputError):
     """The SDK waits, and tries again."""
 

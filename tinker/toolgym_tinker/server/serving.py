@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
-import uvicorn
 
 from toolgym.errors import InputError, describe
+from toolgym_agent.proxy.listening import listen, quiet_server
 from toolgym_tinker.server.app import make_app
 from toolgym_tinker.server.pool import BASE
-from toolgym_tinker.server.requests import KEY_PREFIX, is_loopback
+from toolgym_tinker.server.requests import KEY_PREFIX
 from toolgym_tinker.server.service import Service
 from toolgym_tinker.server.store import Store
 from toolgym_trainer import make_backend
@@ -31,7 +31,6 @@ from toolgym_trainer.vllm.adapters import VllmAdapters
 logger = logging.getLogger(__name__)
 
 _TIDY_SECONDS = 10
-_MIN_KEY_LENGTH = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,50 +50,27 @@ class Options:
 
 def serve(options: Options, settings: Iterable[str], on_ready: Callable[[str], None]) -> None:
     """Serve until a signal comes. `on_ready` gets the address."""
-    if options.key and not (options.key.startswith(KEY_PREFIX) and len(options.key) >= _MIN_KEY_LENGTH):
-        raise InputError(
-            f"TOOLGYM_API_KEY must begin with {KEY_PREFIX}, and have {_MIN_KEY_LENGTH} characters or more"
-        )
-    if not options.key and not is_loopback(options.host):
-        raise InputError(
-            f"others could reach {options.host}, so set TOOLGYM_API_KEY to a key for clients to give"
-        )
+    if options.key and not options.key.startswith(KEY_PREFIX):
+        raise InputError(f"TOOLGYM_API_KEY must begin with {KEY_PREFIX}")
     hardware = read_hardware(settings)
     allow_many_sockets()
     sys.setswitchinterval(0.001)  # or each socket call would wait 5 ms for the model's thread
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that all is closed
-    with _bind(options.host, options.port) as listener:
-        asyncio.run(_serve(options, hardware, listener, on_ready))
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
-        )
-    except OSError as error:
-        raise InputError(f"cannot listen on {host}:{port}: {describe(error)}") from error
+    listener, address = listen(options.host, options.port, options.key)
+    with listener:
+        asyncio.run(_serve(options, hardware, listener, lambda: on_ready(address)))
 
 
 async def _serve(
-    options: Options, hardware: Hardware, listener: socket.socket, on_ready: Callable[[str], None]
+    options: Options, hardware: Hardware, listener: socket.socket, on_ready: Callable[[], None]
 ) -> None:
     async with AsyncExitStack() as stack:
         service = await _open_service(stack, options, hardware)
-        config = uvicorn.Config(
-            make_app(service),
-            access_log=False,  # a download's address is its key
-            log_level="error",
-            lifespan="off",
-            backlog=4096,
-            timeout_keep_alive=120,
-            timeout_graceful_shutdown=1,
-        )
+        server = quiet_server(make_app(service))
         stack.callback(asyncio.create_task(_tidy(service)).cancel)
         stack.push_async_callback(service.futures.cancel, "")
-        host = f"[{options.host}]" if ":" in options.host else options.host
-        on_ready(f"http://{host}:{listener.getsockname()[1]}")
-        await uvicorn.Server(config).serve([listener])
+        on_ready()
+        await server.serve([listener])
 
 
 async def _open_service(stack: AsyncExitStack, options: Options, hardware: Hardware) -> Service:

@@ -1,10 +1,24 @@
 """Episodes as a backend's data."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from toolgym_agent import Branch, Trajectory
 from toolgym_trainer.backend import Datum
+
+LOSS_INPUTS = ("logprobs", "advantages", "weights")
+
+
+@dataclass(eq=False)
+class Row:
+    """A branch on its way to being a datum. The lists have a number for each sampled token."""
+
+    episode: int
+    branch: Branch
+    weight: float
+    advantages: list[float] = field(default_factory=list)
+    value_inputs: dict[str, list[float]] = field(default_factory=dict)
 
 
 def token_weights(episodes: Sequence[Trajectory], average: str, reply_budget: int) -> list[float]:

@@ -33,7 +33,12 @@ def episode_files(pattern: str) -> list[Path]:
 def read_demonstrations(pattern: str, min_reward: float | None, test_questions: Set[str]) -> list[Trajectory]:
     episodes = [episode for file in episode_files(pattern) for episode in load_episodes(file)]
     for episode in episodes:
-        if not 0 < episode.opening <= len(episode.messages) or not all(map(is_message, episode.messages)):
+        places = (place for history in episode.conversations for place in history.places)
+        if not (
+            0 < episode.opening <= len(episode.messages)
+            and all(map(is_message, episode.messages))
+            and all(0 <= place < len(episode.messages) for place in places)
+        ):
             raise InputError(
                 f"an episode in {pattern} has no opening, or a message with no known role or no text"
             )
@@ -41,8 +46,8 @@ def read_demonstrations(pattern: str, min_reward: float | None, test_questions: 
         episode
         for episode in episodes
         if episode.reward is not None
-        and not episode.cut_off
-        and _replies(episode)
+        and not (episode.cut_off or any("cut_off" in message for message in episode.messages))
+        and episode.reply_places()
         and (min_reward is None or episode.reward >= min_reward)
     ]
     if not kept:
@@ -112,14 +117,19 @@ def _in_tokens(episode: Trajectory, renderer: Renderer) -> Trajectory:
         ]
         return dataclasses.replace(episode, branches=branches)
     spelled = dataclasses.replace(episode, branches=[], rewards=[])
-    for place in _replies(episode):
-        if spelled.branches:
-            prompt = renderer.next_prompt(
-                spelled.branches[-1].tokens, episode.messages[:place], episode.tools
-            )
-        reply = renderer.reply(episode.messages[: place + 1], episode.tools)
-        spelled.add_tokens(prompt, Sample(reply, [], [], cut_off=False))
-        spelled.rewards.append(0.0)  # which counts the turn
+    for history in episode.histories():
+        messages, tools, branch = [episode.messages[place] for place in history.places], history.tools, None
+        for place in range(history.opening, len(messages)):
+            if messages[place]["role"] == "assistant":
+                before = messages[:place]
+                prompt = (
+                    renderer.next_prompt(branch.tokens, before, tools)
+                    if branch
+                    else renderer.prompt(before, tools)
+                )
+                reply = Sample(renderer.reply(messages[: place + 1], tools), [], [], cut_off=False)
+                branch = spelled.add_tokens(prompt, reply, branch)
+                spelled.rewards.append(0.0)  # which counts the turn
     return dataclasses.replace(spelled, rewards=episode.rewards)
 
 
@@ -128,7 +138,7 @@ def _tokens_say(episode: Trajectory, renderer: Renderer) -> bool:
     for branch in episode.branches:
         for position, turn in zip(branch.positions, branch.turns, strict=True):
             turns[turn].append(branch.tokens[position])
-    replies, text = _replies(episode), renderer.decode(episode.branches[-1].tokens)
+    replies, text = episode.reply_places(), renderer.decode(episode.branches[-1].tokens)
     said = [renderer.parse(tokens, episode.tools) for tokens in turns.values()]
     observations = (
         each for each in episode.messages[episode.opening : replies[-1]] if each["role"] != "assistant"
@@ -140,8 +150,3 @@ def _tokens_say(episode: Trajectory, renderer: Renderer) -> bool:
 
 def _gist(reply: Message) -> object:
     return reply.get("content"), [call.get("function") for call in reply.get("tool_calls", ())]
-
-
-def _replies(episode: Trajectory) -> list[int]:
-    after_opening = enumerate(episode.messages[episode.opening :], episode.opening)
-    return [place for place, message in after_opening if message["role"] == "assistant"]

@@ -12,6 +12,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {"loss": "gspo", "average": "episodes"},
     "cispo": {"loss": "cispo"},
     "ppo": {"advantages": "gae"},
+    "ippo": {"advantages": "gae"},
+    "mappo": {"advantages": "gae", "critic": "central"},
     "sft": {"advantages": "one", "loss": "cross_entropy"},
     # Agarwal et al. (2024), "On-Policy Distillation of Language Models"
     "distill": {"advantages": "zero", "kl": 1.0},

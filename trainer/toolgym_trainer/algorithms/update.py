@@ -3,31 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from statistics import fmean
+from dataclasses import dataclass
 from typing import Any
 
 from toolgym.errors import InputError, describe
-from toolgym_agent import Branch, Trajectory
+from toolgym_agent import Trajectory
 from toolgym_trainer.algorithms import advantages
-from toolgym_trainer.algorithms.data import to_datum, token_weights, turn_starts, with_shared_ratio
+from toolgym_trainer.algorithms.critic import Critic, StateReader
+from toolgym_trainer.algorithms.data import Row, to_datum, token_weights, with_shared_ratio
 from toolgym_trainer.backend import AdamParams, Datum, Model, Scorer
 from toolgym_trainer.metrics import gap_metrics
 from toolgym_trainer.naming import find_function
 from toolgym_trainer.recipe import Recipe
-
-LOSS_INPUTS = ("logprobs", "advantages", "weights")
-
-
-@dataclass(eq=False)
-class _Row:
-    """A branch on its way to being a datum. The lists have a number for each sampled token."""
-
-    episode: int
-    branch: Branch
-    weight: float
-    advantages: list[float] = field(default_factory=list)
-    value_inputs: dict[str, list[float]] = field(default_factory=dict)
 
 
 @dataclass
@@ -35,9 +22,13 @@ class Updater:
     recipe: Recipe
     model: Model
     reference: Scorer | None = None
+    read_state: StateReader | None = None
 
     def __post_init__(self) -> None:
         self._algorithm = self.recipe.algorithm
+
+    def version_for(self, seat: str) -> int:
+        return self.model.version
 
     async def update(self, episodes: Sequence[Trajectory]) -> tuple[dict[str, Any], set[int]]:
         """Return metrics, and the groups that were trained on. Unscored episodes count as absent."""
@@ -45,49 +36,30 @@ class Updater:
         reply_budget = max(task.max_reply_tokens for task in self.recipe.tasks.values())
         weights = token_weights(episodes, self._algorithm.average, reply_budget)
         rows = [
-            _Row(number, branch, weights[number])
+            Row(number, branch, weights[number])
             for number, episode in enumerate(episodes)
             for branch in episode.branches
         ]
-        metrics = await self._estimate(episodes, rows) | await self._add_kl(rows)
-        trained = [row for row in rows if any(row.advantages) or row.value_inputs]
+        metrics, critic_data = await self._estimate(episodes, rows)
+        metrics |= await self._add_kl(rows)
+        trained = [row for row in rows if any(row.advantages) or row.value_inputs or critic_data]
         groups = {episodes[row.episode].group for row in trained}
-        return metrics | await (self._step(trained) if trained else self._measure_gap(rows[:1])), groups
+        outcome = await (self._step(trained, critic_data) if trained else self._measure_gap(rows[:1]))
+        return metrics | outcome, groups
 
-    async def _estimate(self, episodes: list[Trajectory], rows: list[_Row]) -> dict[str, float]:
+    async def _estimate(
+        self, episodes: list[Trajectory], rows: list[Row]
+    ) -> tuple[dict[str, float], list[Datum]]:
         name = self._algorithm.advantages
         if name == "gae":
-            return await self._estimate_with_critic(episodes, rows)
+            return await Critic(self.model, self._algorithm, self.read_state).estimate(episodes, rows)
         constant = {"zero": 0.0, "one": 1.0}.get(name)
         scores = episode_advantages(episodes, name) if constant is None else [constant] * len(episodes)
         for row in rows:
             row.advantages = [scores[row.episode]] * len(row.branch.positions)
-        return {}
+        return {}, []
 
-    async def _estimate_with_critic(self, episodes: list[Trajectory], rows: list[_Row]) -> dict[str, float]:
-        algorithm = self._algorithm
-        values: list[list[float]] = [[] for _ in episodes]
-        for row, found in zip(
-            rows, await self.model.values([to_datum(row.branch) for row in rows]), strict=True
-        ):
-            values[row.episode] += [found[place] for place in turn_starts(row.branch)]
-        raw = [
-            advantages.gae(episode.rewards, each, algorithm.gamma, algorithm.gae_lambda)
-            for episode, each in zip(episodes, values, strict=True)
-        ]
-        standardised, turns = advantages.reinforce_pp(raw), sum(map(len, raw))
-        for row in rows:
-            own, starts = row.episode, set(turn_starts(row.branch))
-            row.advantages = [standardised[own][turn] for turn in row.branch.turns]
-            row.value_inputs = {
-                "returns": [raw[own][turn] + values[own][turn] for turn in row.branch.turns],
-                "value_weights": [
-                    algorithm.value_weight / turns * (place in starts) for place in range(len(row.advantages))
-                ],
-            }
-        return {"value_loss": fmean(each**2 for episode in raw for each in episode)} if rows else {}
-
-    async def _add_kl(self, rows: list[_Row]) -> dict[str, float]:
+    async def _add_kl(self, rows: list[Row]) -> dict[str, float]:
         if not self.reference or not rows:
             return {}
         own, theirs = await self._logprobs(self.model, rows), await self._logprobs(self.reference, rows)
@@ -96,24 +68,24 @@ class Updater:
             row.advantages = [each + pull for each, pull in zip(row.advantages, pulls, strict=True)]
         return {"kl": (sum(map(sum, own)) - sum(map(sum, theirs))) / sum(map(len, own))}
 
-    async def _step(self, rows: list[_Row]) -> dict[str, Any]:
+    async def _step(self, rows: list[Row], critic_data: list[Datum]) -> dict[str, Any]:
         algorithm = self._algorithm
         data = [
             self._datum(row, sampled) for row, sampled in zip(rows, await self._sampled(rows), strict=True)
         ]
         output = await self.model.forward_backward(
-            data, algorithm.loss, algorithm.loss_settings, temperature=self._temperature
+            data + critic_data, algorithm.loss, algorithm.loss_settings, temperature=self._temperature
         )
         grad_norm = await self.model.optim_step(AdamParams(**self.recipe.optimizer.model_dump()))
-        gaps = gap_metrics([row.branch.logprobs for row in rows], output.logprobs)
+        gaps = gap_metrics([row.branch.logprobs for row in rows], output.logprobs[: len(rows)])
         return {"loss": output.loss, "grad_norm": grad_norm, **gaps}
 
-    async def _measure_gap(self, rows: list[_Row]) -> dict[str, Any]:
+    async def _measure_gap(self, rows: list[Row]) -> dict[str, Any]:
         """With nothing to learn there is no update, and one episode is enough for this."""
         gaps = gap_metrics([row.branch.logprobs for row in rows], await self._logprobs(self.model, rows))
         return {"loss": 0.0, "grad_norm": 0.0, **gaps}
 
-    async def _sampled(self, rows: list[_Row]) -> list[list[float]]:
+    async def _sampled(self, rows: list[Row]) -> list[list[float]]:
         """The loss's input `logprobs`. GSPO's ratio is an episode's, and the loss sees single branches."""
         sampled = {row: row.branch.logprobs for row in rows}
         if self._algorithm.loss == "gspo":
@@ -127,7 +99,7 @@ class Updater:
                 sampled.update(zip(own, shifted, strict=True))
         return list(sampled.values())
 
-    def _datum(self, row: _Row, sampled: list[float]) -> Datum:
+    def _datum(self, row: Row, sampled: list[float]) -> Datum:
         inputs = {
             "logprobs": sampled,
             "advantages": [each * row.weight for each in row.advantages],
@@ -137,7 +109,7 @@ class Updater:
         exact = self.recipe.sampler.name == "builtin" and not self.recipe.rollout.staleness
         return to_datum(row.branch, inputs, on_policy=exact)
 
-    async def _logprobs(self, scorer: Scorer, rows: list[_Row]) -> list[list[float]]:
+    async def _logprobs(self, scorer: Scorer, rows: list[Row]) -> list[list[float]]:
         return await scorer.forward([to_datum(row.branch) for row in rows], temperature=self._temperature)
 
     @property
@@ -146,7 +118,15 @@ class Updater:
 
 
 def episode_advantages(episodes: Sequence[Trajectory], name: str) -> list[float]:
-    """Apply a named or `module:attr` estimator to scored episodes."""
+    """Apply a named or `module:attr` estimator to scored episodes. Seats are not compared with each other."""
+    by_seat = defaultdict(list)
+    for episode in episodes:
+        by_seat[episode.seat].append(episode)
+    found = {seat: iter(_within_a_seat(own, name)) for seat, own in by_seat.items()}
+    return [next(found[episode.seat]) for episode in episodes]
+
+
+def _within_a_seat(episodes: Sequence[Trajectory], name: str) -> list[float]:
     groups: dict[int, list[float]] = defaultdict(list)
     for episode in episodes:
         groups[episode.group].append(episode.reward or 0.0)

@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from toolgym.errors import InfrastructureError, describe
+from toolgym.errors import InfrastructureError, describe, require_extra
 from toolgym_trainer.children import import_path
-from toolgym_trainer.extra import require_extra
 
 _CONNECT_SECONDS = 20
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from toolgym.errors import InputError, require_choice, require_count, require_flag
+from toolgym.errors import InputError, require_choice, require_count, require_extra, require_flag
 from toolgym_trainer.backend import LoraParams
-from toolgym_trainer.extra import require_extra, torchrun_rank
+from toolgym_trainer.extra import torchrun_rank
 from toolgym_trainer.fsdp.model import FsdpModel
 from toolgym_trainer.fsdp.processes import ProcessRanks
 from toolgym_trainer.fsdp.ranks import Ranks

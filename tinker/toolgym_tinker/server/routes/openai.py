@@ -2,19 +2,15 @@
 
 import dataclasses
 import json
-import time
-import uuid
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any
 
-import pydantic
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 from tinker import types
 
-from toolgym.chat.messages import Message, is_message
-from toolgym.errors import InputError
 from toolgym_agent import Sample
+from toolgym_agent.proxy.server import as_response
+from toolgym_agent.proxy.wire import Answer, Asking, ChatRequest, as_events, chat_reply, completion
 from toolgym_tinker.server import limits
 from toolgym_tinker.server.requests import read_json
 from toolgym_tinker.server.sampling import draw, read_params
@@ -24,40 +20,8 @@ from toolgym_tinker.server.store import Address
 router = APIRouter()
 
 
-class _Asking(pydantic.BaseModel):
-    """The fields with one allowed value are those that it would be wrong to ignore."""
-
-    model: str
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    n: int | None = pydantic.Field(None, ge=1, le=limits.SAMPLES)
-    stream: bool | None = None
-    logprobs: Literal[False] | None = None
-    echo: Literal[False] | None = None
-    logit_bias: dict[str, float] | None = pydantic.Field(None, max_length=0)
-    frequency_penalty: float | None = pydantic.Field(None, ge=0, le=0)
-    presence_penalty: float | None = pydantic.Field(None, ge=0, le=0)
-
-    def cut(self, text: str) -> str:
-        for stop in [self.stop] if isinstance(self.stop, str) else self.stop or ():
-            text = text.partition(stop)[0] if stop else text
-        return text
-
-
-class _Completion(_Asking):
+class _Completion(Asking):
     prompt: str | list[int]
-
-
-class _Chat(_Asking):
-    messages: list[dict[str, Any]] = pydantic.Field(min_length=1)
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none"] | None = None
-    response_format: dict[Literal["type"], Literal["text"]] | None = None
 
 
 @router.get("/models")
@@ -77,34 +41,35 @@ async def complete(request: Request, service: TheService) -> Response:
         else body.prompt
     )
     samples = await _sample(request, service, body, prompt)
-    texts = (str(pretrained.tokenizer.decode(sample.tokens, skip_special_tokens=True)) for sample in samples)
-    return _respond(body, "text_completion", prompt, samples, [{"text": body.cut(text)} for text in texts])
+    choices = [
+        {
+            "text": body.cut(str(pretrained.tokenizer.decode(sample.tokens, skip_special_tokens=True))),
+            "finish_reason": "length" if sample.cut_off else "stop",
+        }
+        for sample in samples
+    ]
+    reply = completion(body, "text_completion", choices, len(prompt), _count(samples))
+    return as_response(as_events([reply]) if body.stream else reply)
 
 
 @router.post("/chat/completions")
 async def chat(request: Request, service: TheService) -> Response:
-    body, renderer = await read_json(request, _Chat), service.renderer
-    tools = body.tools or [] if body.tool_choice != "none" else []
-    _short(json.dumps([body.messages, tools], ensure_ascii=False), service)
-    if not all(isinstance(tool.get("function"), dict) and "name" in tool["function"] for tool in tools):
-        raise InputError("each tool must have a function with a name")
-    prompt = renderer.prompt([_as_text(message) for message in body.messages], tools)
-    samples, choices = await _sample(request, service, body, prompt, renderer.end_tokens), []
-    for sample in samples:
-        message = renderer.parse(sample.tokens, tools, first_call=len(body.messages) * 100)
-        message["content"] = body.cut(message["content"])
-        for index, call in enumerate(calls := message.get("tool_calls", ())):
-            call["index"] = index
-        choices.append(
-            {"delta" if body.stream else "message": message}
-            | ({"finish_reason": "tool_calls"} if calls else {})
-        )
-    return _respond(body, "chat.completion" + ".chunk" * bool(body.stream), prompt, samples, choices)
+    body, renderer = await read_json(request, ChatRequest), service.renderer
+    messages, tools = body.conversation(), body.offered_tools()
+    _short(json.dumps([messages, tools], ensure_ascii=False), service)
+    prompt = renderer.prompt(messages, tools)
+    samples = await _sample(request, service, body, prompt, renderer.end_tokens)
+    said = [
+        renderer.parse(sample.tokens, tools, first_call=len(messages) * 100) | {"cut_off": sample.cut_off}
+        for sample in samples
+    ]
+    return as_response(chat_reply(body, Answer(said, len(prompt), _count(samples))))
 
 
 async def _sample(
-    request: Request, service: Service, body: _Asking, prompt: list[int], ends: Collection[int] = ()
+    request: Request, service: Service, body: Asking, prompt: list[int], ends: Collection[int] = ()
 ) -> list[Sample]:
+    limits.require_at_most("samples", body.n or 1, limits.SAMPLES)
     if not (is_path := body.model.startswith("tinker://")):
         service.require_base(body.model)
     given = body.model_dump(include={*types.SamplingParams.model_fields}, exclude_none=True)
@@ -119,39 +84,8 @@ async def _sample(
             return await draw(model, prompt, params, count)
 
 
-def _respond(
-    body: _Asking, kind: str, prompt: list[int], samples: list[Sample], choices: list[Any]
-) -> Response:
-    """A stream has the whole reply as its one event."""
-    sampled = sum(len(sample.tokens) for sample in samples)
-    reply = {
-        "id": uuid.uuid4().hex,
-        "object": kind,
-        "created": int(time.time()),
-        "model": body.model,
-        "choices": [
-            {"index": index, "finish_reason": "length" if samples[index].cut_off else "stop", **choice}
-            for index, choice in enumerate(choices)
-        ],
-        "usage": {
-            "prompt_tokens": len(prompt),
-            "completion_tokens": sampled,
-            "total_tokens": len(prompt) + sampled,
-        },
-    }
-    if body.stream:
-        return Response(f"data: {json.dumps(reply)}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
-    return JSONResponse(reply)
-
-
-def _as_text(message: dict[str, Any]) -> Message:
-    if isinstance(parts := message.get("content"), list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
-    ):
-        message = message | {"content": "".join(part["text"] for part in parts)}
-    if not is_message(message):
-        raise InputError("each message must have a known role and text content")
-    return message
+def _count(samples: list[Sample]) -> int:
+    return sum(len(sample.tokens) for sample in samples)
 
 
 def _short(text: str, service: Service) -> str:

@@ -12,12 +12,13 @@ from tinker import types
 from tinker.proto import tinker_public_pb2 as proto
 
 from toolgym.errors import InputError
+from toolgym_agent.proxy.listening import parse_json
 from toolgym_tinker.server import limits
 from toolgym_tinker.server.exports import write_export
 from toolgym_tinker.server.futures import Result
 from toolgym_tinker.server.passes import run_pass
 from toolgym_tinker.server.pool import Saved
-from toolgym_tinker.server.requests import parse_json, read_bytes, read_json
+from toolgym_tinker.server.requests import read_bytes, read_json
 from toolgym_tinker.server.service import Service, TheService
 from toolgym_tinker.server.sessions import Run, Sampler
 from toolgym_tinker.server.store import Address

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible address for each episode of an existing agent."""

@@ -1,0 +1,154 @@
+"""OpenAI's requests and replies."""
+
+import json
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import pydantic
+
+from toolgym.chat.messages import Message, ToolSchema, is_message, well_formed
+from toolgym.errors import InputError
+
+MAX_STOPS = 64
+
+
+class Asking(pydantic.BaseModel):
+    """The fields with one allowed value are those that it would be wrong to ignore."""
+
+    model: str = ""
+    max_tokens: int | None = pydantic.Field(None, ge=1)
+    max_completion_tokens: int | None = pydantic.Field(None, ge=1)
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    n: int | None = pydantic.Field(None, ge=1)
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    logprobs: Literal[False] | None = None
+    echo: Literal[False] | None = None
+    logit_bias: dict[str, float] | None = pydantic.Field(None, max_length=0)
+    frequency_penalty: float | None = pydantic.Field(None, ge=0, le=0)
+    presence_penalty: float | None = pydantic.Field(None, ge=0, le=0)
+
+    @property
+    def reply_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        stops = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
+        if len(stops) > MAX_STOPS:
+            raise InputError(f"a request may have at most {MAX_STOPS} stop strings")
+        return stops
+
+    def cut(self, text: str) -> str:
+        for stop in self.stops:
+            text = text.partition(stop)[0]
+        return text
+
+
+class ChatRequest(Asking):
+    """Decoding is never constrained, so a forced tool or a format can only be asked of the model."""
+
+    messages: list[dict[str, Any]] = pydantic.Field(min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    response_format: dict[str, Any] | None = None
+
+    def offered_tools(self) -> list[ToolSchema]:
+        tools = self.tools or []
+        if not all(
+            isinstance(tool.get("function"), dict) and isinstance(tool["function"].get("name"), str)
+            for tool in tools
+        ):
+            raise InputError("each tool must have a function with a name")
+        if not isinstance(self.tool_choice, dict):
+            return [] if self.tool_choice == "none" else tools
+        named = self.tool_choice.get("function")
+        if not (chosen := [tool for tool in tools if {"name": tool["function"]["name"]} == named]):
+            raise InputError("tool_choice must name one of the tools")
+        return chosen
+
+    def conversation(self) -> list[Message]:
+        messages = [_as_text(message) for message in self.messages]
+        if (form := self.response_format or {}).get("type", "text") == "text":
+            return messages
+        declared = form.get("json_schema")
+        schema = declared.get("schema") if isinstance(declared, dict) else None
+        rule = "Give your final answer as JSON alone" + (
+            f", by this schema: {json.dumps(schema)}" if schema else "."
+        )
+        if messages[0]["role"] != "system":
+            return [{"role": "system", "content": rule}, *messages]
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{rule}"}, *messages[1:]]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The choices for one request: assistant messages, with `cut_off` where a limit ended one."""
+
+    messages: Sequence[Message]
+    prompt_tokens: int = 0
+    sampled_tokens: int = 0
+
+
+def chat_reply(request: ChatRequest, answer: Answer) -> dict[str, Any] | str:
+    """Return the completion or, for a stream, its events. They are sent once the whole reply is sampled."""
+    choices = []
+    for said in answer.messages:
+        message: Message = {"role": "assistant", "content": request.cut(said.get("content") or "")}
+        if calls := said.get("tool_calls"):
+            message["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
+        reason = "length" if said.get("cut_off") else "tool_calls" if calls else "stop"
+        choices.append({"message": message, "finish_reason": reason})
+    reply = completion(request, "chat.completion", choices, answer.prompt_tokens, answer.sampled_tokens)
+    return as_events(_chunks(request, reply)) if request.stream else reply
+
+
+def completion(
+    request: Asking, kind: str, choices: Iterable[dict[str, Any]], prompt_tokens: int, sampled_tokens: int
+) -> dict[str, Any]:
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": sampled_tokens}
+    return {
+        "id": uuid.uuid4().hex,
+        "object": kind,
+        "created": int(time.time()),
+        "model": request.model,
+        "choices": [{"index": index, **choice} for index, choice in enumerate(choices)],
+        "usage": usage | {"total_tokens": prompt_tokens + sampled_tokens},
+    }
+
+
+def as_events(chunks: Iterable[dict[str, Any]]) -> str:
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+
+
+def _chunks(request: ChatRequest, reply: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    head = reply | {"object": "chat.completion.chunk", "usage": None}
+    for choice in reply["choices"]:
+        for delta, reason in ((choice["message"], None), ({}, choice["finish_reason"])):
+            yield head | {"choices": [{"index": choice["index"], "delta": delta, "finish_reason": reason}]}
+    if (request.stream_options or {}).get("include_usage"):
+        yield head | {"choices": [], "usage": reply["usage"]}
+
+
+def _as_text(sent: dict[str, Any]) -> Message:
+    """Clients send back whatever fields they got, and newer ones say `developer` for `system`."""
+    message = {
+        key: sent[key]
+        for key in ("role", "content", "tool_calls", "tool_call_id")
+        if sent.get(key) is not None
+    }
+    if isinstance(parts := message.get("content"), list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
+    ):
+        message["content"] = "".join(part["text"] for part in parts)
+    if not is_message(message):
+        raise InputError("each message must have a known role and text content")
+    role = "system" if message["role"] == "developer" else message["role"]
+    return message | {"role": role, "content": well_formed(message.get("content", ""))}

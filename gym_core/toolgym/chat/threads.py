@@ -1,0 +1,53 @@
+"""Finding, for each request of a program that sends whole histories, the conversation that it continues."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from itertools import accumulate
+
+from toolgym.chat.calls import read_calls
+from toolgym.chat.messages import Message, ToolSchema
+
+
+@dataclass(frozen=True)
+class Placed:
+    """`news` is what the request adds to its conversation: all of it, if it opens a new one."""
+
+    conversation: int
+    news: list[Message]
+    digest: bytes
+    continues: bytes = b""
+
+
+class Threads:
+    """A request continues a conversation if it repeats all of it, with the last reply, and adds more."""
+
+    def __init__(self) -> None:
+        self._ends: dict[bytes, int] = {}
+        self._count = 0
+
+    def place(self, messages: list[Message], tools: list[ToolSchema]) -> Placed:
+        digests = list(accumulate(messages, _chained, initial=_digest(b"", tools)))
+        for known in reversed(range(1, len(messages))):
+            news = messages[known:]
+            if news[0]["role"] == "assistant":  # it put words of its own in the model's mouth
+                break
+            if digests[known] in self._ends:
+                return Placed(self._ends[digests[known]], news, digests[-1], digests[known])
+        self._count += 1
+        return Placed(self._count - 1, messages, digests[-1])
+
+    def note_reply(self, placed: Placed, reply: Message) -> None:
+        self._ends.pop(placed.continues, None)
+        self._ends[_chained(placed.digest, reply)] = placed.conversation
+
+
+def _chained(before: bytes, message: Message) -> bytes:
+    """Clients drop or add empty fields, trim replies and write arguments anew, which rewrites nothing."""
+    text = message.get("content") or ""
+    calls = [(call.name, call.arguments) for call in read_calls(message)] if message.get("tool_calls") else []
+    return _digest(before, [message["role"], text.strip() if message["role"] == "assistant" else text, calls])
+
+
+def _digest(before: bytes, value: object) -> bytes:
+    return hashlib.blake2b(before + json.dumps(value, sort_keys=True).encode(), digest_size=16).digest()

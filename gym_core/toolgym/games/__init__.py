@@ -1,0 +1,1 @@
+"""Ordinary Gymnasium and PettingZoo environments, as chat tasks."""

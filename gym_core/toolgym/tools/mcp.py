@@ -1,0 +1,162 @@
+"""An MCP server's tools, through the official SDK."""
+
+import asyncio
+import atexit
+import functools
+import json
+import os
+import shlex
+import threading
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from concurrent import futures
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from toolgym.background import start_task
+from toolgym.errors import InfrastructureError, InputError, describe, require_choice, require_extra
+from toolgym.tools.tool import DeclaredTool
+from toolgym.tools.toolbox import ToolError
+
+START_SECONDS = 120.0
+_CONNECTION_CLOSED = -32000  # JSON-RPC's code, as the SDK reports a lost server
+
+_servers: dict[tuple[int, str], "_Server"] = {}  # by process id too, since a forked child has no connection
+_finding = threading.Lock()
+
+
+def mcp_tools(
+    server: str | Sequence[str],
+    *,
+    only: Collection[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> list[DeclaredTool]:
+    """Connect to an MCP server, and return its tools for a task's `tools=`.
+
+    All episodes of a process share one connection, and so any state that the server keeps. A call that the
+    server rejects is the model's mistake. A lost server fails the episode, and the next call connects again.
+
+    Args:
+        server: The URL of a streamable HTTP server, or the command that starts one on stdio.
+        only: The tools to keep.
+        env: More environment variables for the command.
+        headers: For each HTTP request, such as `Authorization`.
+    """
+    require_extra("mcp", "mcp_tools", ["mcp"])
+    words = shlex.split(server) if isinstance(server, str) else [*map(str, server)]
+    if not words:
+        raise InputError("mcp_tools needs a server's URL or command")
+    found = _find_server(json.dumps([words, dict(env or {}), dict(headers or {})]))
+    listed = {tool["name"]: tool for tool in start_task(found.list_tools()).result()}
+    names = listed if only is None else [only] if isinstance(only, str) else only
+    tools = (listed[require_choice("tool", name, listed)] for name in names)
+    return [
+        DeclaredTool(
+            tool["name"],
+            tool.get("description") or "",
+            tool["inputSchema"],
+            functools.partial(found.call, tool["name"]),
+        )
+        for tool in tools
+    ]
+
+
+def _find_server(settings: str) -> "_Server":
+    with _finding:
+        return _servers.setdefault((os.getpid(), settings), _Server(settings))
+
+
+class _Server:
+    """It lives on the background loop. The SDK wants a connection opened and closed by one task."""
+
+    def __init__(self, settings: str) -> None:
+        self._settings = settings
+        self._words, self._env, self._headers = json.loads(settings)
+        self._name = f"the MCP server {self._words[0].partition('?')[0].rpartition('@')[2]}"
+        self._holder: asyncio.Task[None] | None = None
+        self._session: asyncio.Future[Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find_server, (self._settings,)
+
+    async def list_tools(self) -> list[dict[str, Any]]:
+        from mcp.types import PaginatedRequestParams
+
+        tools, cursor = [], None
+        while True:
+            page = await self._ask("list_tools", params=PaginatedRequestParams(cursor=cursor))
+            tools += page["tools"]
+            if not (cursor := page.get("nextCursor")):
+                return tools
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+        result = await self._ask("call_tool", name=name, arguments=arguments)
+        text = "\n".join(map(_text_of, result["content"]))
+        if result["isError"]:
+            raise ToolError(text)
+        return text or json.dumps(result.get("structuredContent") or "", ensure_ascii=False).strip('"')
+
+    async def _ask(self, method: str, **arguments: Any) -> dict[str, Any]:
+        if self._holder is None or self._holder.done() or self._holder.cancelling():
+            self._session = asyncio.get_running_loop().create_future()
+            self._holder = asyncio.create_task(self._hold(self._session))
+        holder, session = self._holder, await asyncio.shield(self._session)
+        try:
+            answer = await getattr(session, method)(**arguments)
+        except Exception as error:
+            code = getattr(getattr(error, "error", None), "code", _CONNECTION_CLOSED)
+            if code != _CONNECTION_CLOSED and method == "call_tool" and await _answers(session):
+                raise ToolError(str(error)) from error
+            holder.cancel()
+            raise InfrastructureError(f"{self._name} failed: {describe(error)}") from error
+        return dict(answer.model_dump(by_alias=True, mode="json"))
+
+    async def _hold(self, session: asyncio.Future[Any]) -> None:
+        atexit.register(closing := functools.partial(_close, asyncio.current_task()))
+        try:
+            async with self._connected() as connected:
+                session.set_result(connected)
+                await asyncio.Event().wait()
+        except Exception as error:  # noqa: BLE001  whoever waits for the session raises it
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            if not session.done():
+                session.set_exception(InfrastructureError(f"cannot reach {self._name}: {describe(error)}"))
+        finally:
+            atexit.unregister(closing)
+
+    @asynccontextmanager
+    async def _connected(self) -> AsyncIterator[Any]:
+        from mcp import ClientSession, StdioServerParameters, stdio_client
+        from mcp.client.streamable_http import create_mcp_http_client, streamable_http_client  # type: ignore[attr-defined]
+
+        first, *rest = self._words
+        async with AsyncExitStack() as stack:
+            if first.startswith(("http://", "https://")):
+                http = await stack.enter_async_context(create_mcp_http_client(self._headers))
+                transport: Any = streamable_http_client(first, http_client=http)
+            else:
+                transport = stdio_client(StdioServerParameters(command=first, args=rest, env=self._env))
+            streams = await stack.enter_async_context(transport)
+            session = await stack.enter_async_context(ClientSession(*streams[:2]))
+            await asyncio.wait_for(session.initialize(), START_SECONDS)
+            yield session
+
+
+async def _answers(session: Any) -> bool:
+    """The SDK reports an HTTP failure as it does a server's rejection of a call."""
+    outcome, *_ = await asyncio.gather(session.send_ping(), return_exceptions=True)
+    return not isinstance(outcome, BaseException)
+
+
+def _close(holder: Any) -> None:
+    async def cancel() -> None:
+        holder.cancel()
+        await asyncio.wait([holder])
+
+    futures.wait([start_task(cancel())], 10)
+
+
+def _text_of(block: dict[str, Any]) -> str:
+    text = block.get("text", (block.get("resource") or {}).get("text"))
+    return str(text if text is not None else block.get("uri") or f"[{block['type']} content is not shown]")

@@ -1,0 +1,1 @@
+"""Two small games, which show what `toolgym.wrap_env` makes."""

@@ -1,0 +1,1 @@
+"""Other libraries' tasks, as chat tasks."""

@@ -1,0 +1,127 @@
+"""reasoning-gym's data sets."""
+
+import functools
+import json
+import random
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from toolgym import ChatEnv, InputError, Task, Verdict
+from toolgym.chat.messages import Message
+from toolgym.chat.tags import last_tag
+from toolgym.data.task import MissingFieldError
+from toolgym.errors import describe, require_choice
+from toolgym_tasks.libraries.confinement import confine
+from toolgym_tasks.libraries.finding import import_library
+from toolgym_tasks.workers import Allowance, OutOfTimeError, Pool
+
+INSTRUCTION = "Put your final answer between <answer> and </answer>."
+GRADING_SECONDS = 5.0
+MAX_ANSWER_CHARACTERS = 100_000
+_PROBLEMS = 2**16  # some data sets plan all of theirs when they are made
+_DRAWS = 200
+
+
+def prepare_worker() -> None:
+    _library()
+    confine()
+
+
+_POOL = Pool("reasoning-gym", prepare_worker)
+
+
+class ReasoningGymEnv(ChatEnv):
+    """A data set of reasoning-gym, with its own grader.
+
+    Several of its graders evaluate the answer as Python, so all run in worker processes.
+
+    Args:
+        dataset: Its name there, such as `countdown`.
+        config: Its settings.
+        partial_credit: Keep scores below 1. Most graders pay a little for any text that holds the answer.
+    """
+
+    def __init__(
+        self,
+        dataset: str = "chain_sum",
+        *,
+        config: Mapping[str, Any] | None = None,
+        partial_credit: bool = False,
+        instruction: str = INSTRUCTION,
+        **kwargs: Any,
+    ) -> None:
+        self._settings = json.dumps([dataset, dict(config or {})], sort_keys=True)
+        self._partial_credit = partial_credit
+        self._instruction = instruction
+        _check(self._settings)
+        defaults: dict[str, Any] = {"verifier": self._verify, "solution": _solution}
+        super().__init__(functools.partial(_draw, self._settings), **defaults | kwargs)
+
+    def begin(self, task: Task) -> str | list[Message]:
+        return f"{task['question'].strip()}\n\n{self._instruction}".strip()
+
+    def _verify(self, response: str, task: Task) -> Verdict:
+        if not (answer := last_tag(response, "answer")) or len(answer) > MAX_ANSWER_CHARACTERS:
+            return Verdict(0.0, "there is no answer between <answer> and </answer>, or it is far too long")
+        try:
+            score, reason = _POOL.call(None, _grade, self._settings, dict(task), answer)
+        except OutOfTimeError:
+            return Verdict(0.0, f"grading the answer took over {GRADING_SECONDS:g} s")
+        return Verdict(score if self._partial_credit or score >= 1 else 0.0, reason)
+
+
+def _library() -> Any:
+    return import_library("reasoning_gym", "reasoning-gym")
+
+
+def _solution(task: Task) -> str:
+    if "answer" not in task or task["answer"] is None:
+        raise MissingFieldError(f"{task.origin} has no reference answer")
+    return f"<answer>{task['answer']}</answer>"
+
+
+@functools.lru_cache(maxsize=64)
+def _check(settings: str) -> None:
+    _POOL.call(None, _problem, settings, 0, False)
+
+
+@functools.lru_cache(maxsize=4096)
+def _remembered(settings: str, seed: int, is_for_tests: bool) -> dict[str, Any]:
+    """A group asks for one problem many times."""
+    return _POOL.call(None, _problem, settings, seed, is_for_tests)
+
+
+def _draw(settings: str, rng: random.Random, split: str) -> dict[str, Any]:
+    return _remembered(settings, rng.getrandbits(62), split == "test")
+
+
+@functools.lru_cache(maxsize=64)
+def _dataset(settings: str) -> Any:
+    name, config = json.loads(settings)
+    require_choice("dataset", name, _library().factory.DATASETS)
+    try:
+        return _library().create_dataset(name, **{"seed": 0, "size": _PROBLEMS} | config)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise InputError(f"reasoning-gym refuses the config of {name}: {describe(error)}") from error
+
+
+def _problem(settings: str, seed: int, is_for_tests: bool) -> dict[str, Any]:
+    """A question's text decides its split, so the two share none."""
+    dataset, rng = _dataset(settings), random.Random(seed)
+    for _ in range(_DRAWS):
+        entry = dataset[rng.randrange(len(dataset))]
+        if (zlib.crc32(entry["question"].encode()) % 5 == 0) == is_for_tests:
+            return dict(entry)
+    raise InputError("this config of the data set has too few problems for two splits")
+
+
+def _grade(settings: str, entry: dict[str, Any], answer: str) -> tuple[float, str]:
+    """A grader does no more than compute, so one that raises was given an answer that it cannot read."""
+    dataset = _dataset(settings)
+    with Allowance(GRADING_SECONDS).spent():
+        try:
+            score = float(dataset.score_answer(answer, entry))
+        except BaseException as error:  # noqa: BLE001  the answer may be `exit()`
+            return 0.0, f"the grader cannot read the answer: {describe(error, 120)}"
+    return score, f"reasoning-gym gave {score:g}; its answer is {entry['answer']!s:.200}"

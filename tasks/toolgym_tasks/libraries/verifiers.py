@@ -1,0 +1,180 @@
+"""Environments of the `verifiers` library: `SingleTurnEnv`, `ToolEnv` and their kin, up to its 0.3."""
+
+import contextvars
+import functools
+import inspect
+import json
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+from unittest import mock
+
+from toolgym import InfrastructureError, InputError, Task, Verdict
+from toolgym.chat.messages import Message, is_message
+from toolgym.data.sources import Rows, numbered
+from toolgym.driven import DrivenEnv, Line, Question
+from toolgym.errors import describe, require_flag
+from toolgym_tasks.libraries.finding import import_library
+
+_REQUIREMENT = "verifiers>=0.3,<0.4"
+_reward_failures: contextvars.ContextVar[list[Exception]] = contextvars.ContextVar("reward_failures")
+
+
+class VerifiersEnv(DrivenEnv):
+    """An environment of the verifiers library, played by its own loop and paid by its own rubric.
+
+    Args:
+        environment: An installed one's name, or the `module:function` that makes one, or that function.
+        args: For the function.
+        answer_form: A solution, with `{}` for the row's answer.
+        zero_on_error: Score a reward function that raises as 0, as verifiers does. By default the episode
+            fails, since the cause may be a judge's outage.
+    """
+
+    def __init__(
+        self,
+        environment: str | Callable[..., Any] | None = None,
+        *,
+        args: Mapping[str, Any] | None = None,
+        answer_form: str = "{}",
+        zero_on_error: bool = False,
+        split: str = "train",
+        **kwargs: Any,
+    ) -> None:
+        if not (isinstance(environment, str) or callable(environment)):
+            raise InputError("this task needs environment=: a name, a module:function or a function")
+        self._loaded = _load(environment, json.dumps(dict(args or {}), sort_keys=True))
+        self._zero_on_error = require_flag("zero_on_error", zero_on_error)
+        limit = self._loaded.env.max_turns
+        solution = functools.partial(_solution, answer_form)
+        defaults: dict[str, Any] = {"solution": solution, "max_turns": limit if limit > 0 else 100}
+        super().__init__(
+            self._loaded.rows.get(split) or self._loaded.rows["train"], split=split, **defaults | kwargs
+        )
+
+    async def drive(self, task: Task, line: Line) -> Any:
+        env, failures = self._loaded.env, list[Exception]()
+        _reward_failures.set(failures)
+        state = await env.rollout(dict(task), _client_class()(line), "policy", {})
+        try:
+            # As in verifiers, a call that cannot be read or run is the model's fault, and is still scored.
+            if (error := state.get("error")) and not isinstance(error, _library().ToolError):
+                raise InfrastructureError(f"the environment failed: {describe(error.__cause__ or error)}")
+            await env.rubric.score_rollout(state)
+        finally:
+            await env.rubric.cleanup(state)
+        if failures and not self._zero_on_error:
+            raise InfrastructureError(
+                f"a reward function raised {describe(failures[0])}; zero_on_error=true scores that as 0"
+            )
+        return state
+
+    def judge(self, result: Any) -> Verdict:
+        return Verdict(
+            result["reward"], str(result.get("stop_condition") or ""), parts=result["metrics"] or {}
+        )
+
+    def _needs_verifier(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """One environment serves all slots, as it serves all rollouts in verifiers."""
+
+    env: Any
+    rows: dict[str, Rows]
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def _library() -> Any:
+    return import_library("verifiers.legacy", _REQUIREMENT)
+
+
+def _solution(form: str, task: Task) -> str:
+    return form.replace("{}", task.text("answer"))
+
+
+@functools.cache
+def _load(environment: str | Callable[..., Any], args: str) -> _Loaded:
+    library, name = _library(), getattr(environment, "__name__", environment)
+    try:
+        with mock.patch("signal.signal"):  # or it would take over Ctrl-C, and fail off the main thread
+            if isinstance(environment, str) and ":" not in environment:
+                env = library.load_environment(environment, **json.loads(args))
+            else:
+                make = pkgutil.resolve_name(environment) if isinstance(environment, str) else environment
+                env = make(**json.loads(args))
+        if not isinstance(env, library.MultiTurnEnv):
+            raise TypeError(f"it is a {type(env).__name__}, and no SingleTurnEnv, ToolEnv or MultiTurnEnv")
+        splits = {"train": env.build_dataset(), "test": env.build_eval_dataset()}
+    except Exception as error:
+        raise InputError(f"cannot load the environment {name}: {describe(error)}") from error
+    if env.rubric.has_group_rewards:
+        raise InputError(f"{name} has a reward function of a whole group; write that as a group_verifier")
+    _watch(env.rubric)
+    if not (tables := [table for table in splits.values() if table is not None]):
+        raise InputError(f"{name} has no dataset")
+    rows = [Rows(numbered(table, str(name)), str(name), has_splits=len(tables) == 2) for table in tables]
+    return _Loaded(env, dict(zip(splits, rows, strict=False)))
+
+
+def _watch(rubric: Any) -> None:
+    """A rubric logs a reward function's exception, and goes on with 0."""
+    for inner in getattr(rubric, "rubrics", ()):
+        _watch(inner)
+    rubric.funcs[:] = map(_watched, rubric.funcs)
+
+
+def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    async def watched(**arguments: Any) -> float:
+        try:
+            return float(await result if inspect.isawaitable(result := function(**arguments)) else result)
+        except Exception as error:  # noqa: BLE001  the episode raises it
+            _reward_failures.get().append(error)
+            return 0.0
+
+    return watched
+
+
+@functools.cache
+def _client_class() -> Any:
+    library = _library()
+
+    class Client(library.Client):  # type: ignore[misc, name-defined]
+        """It hands each request to the agent loop. Its `client` is the line."""
+
+        async def get_response(self, prompt: Any, sampling_args: Any, tools: Any = None, **_: Any) -> Any:
+            schemas = [
+                {"type": "function", "function": tool.model_dump(exclude={"strict"})} for tool in tools or ()
+            ]
+            reply = await self.client.ask(Question([*map(_as_message, prompt)], schemas))
+            calls = [{"id": call["id"], **call["function"]} for call in reply.get("tool_calls", ())]
+            message = {
+                "content": reply["content"],
+                "tool_calls": calls or None,
+                "finish_reason": "length" if reply.get("cut_off") else "tool_calls" if calls else "stop",
+                "is_truncated": bool(reply.get("cut_off")),
+            }
+            return library.types.Response(id="", created=0, model="policy", message=message)
+
+    Client.__abstractmethods__ = frozenset()  # the rest serve the `get_response` that this one replaces
+    return Client
+
+
+def _as_message(theirs: Any) -> Message:
+    fields = theirs.model_dump(include={"role", "content", "tool_call_id"}, exclude_none=True)
+    if isinstance(parts := fields.get("content"), list) and all("text" in part for part in parts):
+        fields["content"] = "".join(part["text"] for part in parts)
+    if calls := getattr(theirs, "tool_calls", None):
+        fields["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in calls
+        ]
+    if not is_message(fields):
+        raise InputError("the environment's messages must be chat messages of text")
+    return dict(fields)

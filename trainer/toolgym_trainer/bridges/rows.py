@@ -1,0 +1,125 @@
+"""A task's rows as verl's and SkyRL's Parquet, and the way back from such a row to its episode."""
+
+import json
+import logging
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from toolgym import ChatVectorEnv, InputError
+from toolgym.chat.messages import Message, message_text
+from toolgym.errors import require_choice
+from toolgym.registry import open_task
+from toolgym.vector.slot import Env
+from toolgym_agent.rendering.plain_tools import tools_in_text
+from toolgym_trainer import files
+from toolgym_trainer.bridges.splits import Split, open_splits
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+LAYOUTS = ("verl", "skyrl")
+SKYRL_ENV = "toolgym"
+
+_idle: dict[tuple[int, str, str], list[ChatVectorEnv]] = defaultdict(list)
+_lending = threading.Lock()
+
+
+def export_rows(
+    task: str,
+    out: str | os.PathLike[str],
+    layout: str,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    tasks: int | None = None,
+    test_tasks: int = 512,
+) -> dict[str, int]:
+    """Write train.parquet and test.parquet to a new folder, and return how many rows each has.
+
+    A row holds its prompt, and names its task. The grading stays with toolgym, so the trainer's machines
+    need the task and its files.
+
+    Args:
+        layout: "verl" or "skyrl".
+        kwargs: The task's arguments.
+        tasks: The most training rows. By default all, or 4,096 of a generator.
+    """
+    import pyarrow
+    import pyarrow.parquet
+
+    require_choice("layout", layout, LAYOUTS)
+    folder = files.require_unused(Path(out))
+    with open_splits(task, _with_whole_paths(kwargs or {}), tasks, test_tasks, slots=1) as splits:
+        if splits["train"].envs.task_env.group_verifier or splits["train"].envs.task_env.runs_a_program:
+            raise InputError(
+                f"{task} has a group verifier or a program of its own, which no row can stand for"
+            )
+        tables = {
+            name: [_row(task, name, split, index, layout) for index in split.indices]
+            for name, split in splits.items()
+        }
+    with files.atomically(folder) as unfinished:
+        unfinished.mkdir()
+        for name, rows in tables.items():
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), unfinished / f"{name}.parquet")
+    return {name: len(rows) for name, rows in tables.items()}
+
+
+@contextmanager
+def episode_of(extra_info: Mapping[str, Any] | None) -> Iterator[tuple[Env, list[Message], dict[str, Any]]]:
+    """Begin a row's episode, in an env that goes back to be used again unless the episode fails."""
+    if (found := (extra_info or {}).get("toolgym_format")) != FORMAT or not extra_info:
+        raise InputError(
+            f"the row's extra_info has toolgym_format {found!r}, and this toolgym reads {FORMAT}"
+        )
+    key = os.getpid(), extra_info["task"], extra_info["task_kwargs"]
+    with _lending:
+        envs = _idle[key].pop() if _idle[key] else None
+    envs = envs or open_task(key[1], 1, json.loads(key[2]))
+    try:
+        yield (envs.envs[0], *envs.envs[0].reset(seed=0, options={"index": int(extra_info["index"])}))
+    except BaseException:
+        envs.close()
+        raise
+    envs.task_env.abandon_episode()
+    _idle[key].append(envs)
+
+
+def in_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """Neither trainer hands a row's tools to the chat template, so the prompt spells them out."""
+    return [{"role": each["role"], "content": message_text(each)} for each in tools_in_text(messages, tools)]
+
+
+def _row(task: str, name: str, split: Split, index: int, layout: str) -> dict[str, Any]:
+    messages, info = split.envs.envs[0].reset(seed=0, options={"index": index})
+    if layout == "verl" and info["tools"] and index == split.indices[0] and name == "train":
+        logger.warning("verl's reward function grades one reply, so the rows leave the task's tools out.")
+    answer = split.envs.task_env.task.get("answer")
+    truth = "" if answer is None else answer if isinstance(answer, str) else json.dumps(answer, default=str)
+    place = {"task": task, "task_kwargs": json.dumps(split.kwargs), "split": name, "index": index}
+    row = {
+        "data_source": task,
+        "prompt": in_text(messages, [] if layout == "verl" else info["tools"]),
+        "extra_info": {"toolgym_format": FORMAT, **place},
+    }
+    if layout == "verl":
+        return row | {"ability": "toolgym", "reward_model": {"style": "rule", "ground_truth": truth}}
+    return row | {"env_class": SKYRL_ENV, "reward_spec": {"method": "rule", "ground_truth": truth}}
+
+
+def _with_whole_paths(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The trainer may run in another folder."""
+    return {
+        key: str(Path(value).expanduser().resolve())
+        if key in ("data", "corpus") and _is_path(value)
+        else value
+        for key, value in kwargs.items()
+    }
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and Path(value).expanduser().exists()
