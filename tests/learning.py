@@ -22,8 +22,8 @@ TESTS = Path(__file__).parent
 class Talk(ChatEnv):
     """Three turns, each paid for its digits. A turn takes `delay` seconds on average, with a long tail."""
 
-    def __init__(self, rows=5, delay=0.0, **kwargs):
-        super().__init__([{"question": f"Q{n}"} for n in range(rows)], max_turns=3, **kwargs)
+    def __init__(self, rows=5, delay=0.0, max_turns=3, **kwargs):
+        super().__init__([{"question": f"Q{n}"} for n in range(rows)], max_turns=max_turns, **kwargs)
         self.delay = delay
 
     def respond(self, response):

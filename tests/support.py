@@ -37,7 +37,7 @@ def share_of_digits(response, task):
     return sum(character in "0123456789" for character in response) / max(len(response), 1)
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
@@ -91,6 +91,7 @@ _SHAPE = {
 _DECODER = {**_SHAPE, "intermediate_size": 64, "num_key_value_heads": 2}
 ARCHITECTURES = {
     "llama": _DECODER,
+    "llama_long": {**_DECODER, "max_position_embeddings": 2048},
     "qwen2": {**_DECODER, "tie_word_embeddings": True},
     "qwen3": {**_DECODER, "head_dim": 16},
     "gpt2": _SHAPE,

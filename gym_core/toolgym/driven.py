@@ -118,7 +118,7 @@ class DrivenEnv(ChatEnv, ABC):
         return {"conversation": self._placed.conversation, "tools": question.tools, **limits}
 
     def _outcome_of(self, reply: Message) -> Outcome:
-        reply = _with_native_calls(reply, self._turns_taken) if self._question.tools else dict(reply)
+        reply = _with_native_calls(reply, self._turns_taken, bool(self._question.tools))
         self._threads.note_reply(self._placed, reply)
         if self._question.reply.set_running_or_notify_cancel():
             self._question.reply.set_result(reply)
@@ -146,11 +146,11 @@ class DrivenEnv(ChatEnv, ABC):
             ) from error
 
 
-def _with_native_calls(reply: Message, turn: int) -> Message:
-    """A program expects OpenAI's shape. A call that cannot be read stays in the text."""
+def _with_native_calls(reply: Message, turn: int, has_tools: bool) -> Message:
+    """A program expects OpenAI's shape. A call that it cannot take stays in the text."""
     text = reply["content"]
     content, calls = (text, read_calls(reply)) if reply.get("tool_calls") else split_calls(text)
-    if not calls or any(call.fault for call in calls):
+    if not (has_tools and calls) or any(call.fault for call in calls):
         kept = {key: value for key, value in reply.items() if key != "tool_calls"}
         return kept | {"content": message_text(reply)}
     entries = [call.to_openai(f"call_{turn}_{number}") for number, call in enumerate(calls)]

@@ -37,7 +37,7 @@ GroupVerifier = Callable[[list[list[Message]], Task], Sequence[Score] | Awaitabl
 
 def run_verifier(verifier: Verifier, response: str, task: Task, messages: Sequence[Message] = ()) -> Verdict:
     """Return the verifier's verdict. One that crashes or gives no finite number raises instead."""
-    extra = {"messages": copy.deepcopy(list(messages))} if _takes_messages(verifier) else {}
+    extra = {"messages": copy.deepcopy(list(messages))} if has_parameter(verifier, "messages") else {}
     return _checked(_called(lambda: verifier(response, task, **extra), task), task)
 
 
@@ -52,9 +52,9 @@ def run_group_verifier(
     return [_checked(result, task) for result in results]
 
 
-def _takes_messages(verifier: Verifier) -> bool:
+def has_parameter(function: Callable[..., Any], name: str) -> bool:
     with suppress(ValueError, TypeError):
-        return "messages" in inspect.signature(verifier).parameters
+        return name in inspect.signature(function).parameters
     return False
 
 

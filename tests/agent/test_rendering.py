@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from scripted import Scripted, assert_exact
 from support import CHATML, SMOL, call, make_tokenizer, real_template
-from toolgym_agent import Budget, Renderer, Sample, StopReason, TokenPolicy, rollout
+from toolgym_agent import Budget, Renderer, StopReason, TokenPolicy, rollout
 from toolgym_agent.rendering.call_formats import READERS, read_function_tags, read_key_value_tags
 
 pytestmark = pytest.mark.anyio
@@ -37,24 +38,6 @@ TEMPLATES = [
 ]
 
 
-class Scripted:
-    """Spells its replies a byte at a time, which is not how the tokenizer would spell them."""
-
-    def __init__(self, tokenizer, replies, ending=None):
-        ending = [tokenizer.eos_token_id] if ending is None else ending
-        self.replies = [
-            [id for character in text for id in tokenizer.encode(character)] + ending for text in replies
-        ]
-        self.prompts = []
-
-    async def sample(self, prompt, params):
-        turn = len(self.prompts)
-        self.prompts.append(list(prompt))
-        whole = self.replies[turn]
-        tokens = whole[: params.max_tokens]
-        return Sample(tokens, [-turn - 1.0] * len(tokens), [turn] * len(tokens), cut_off=tokens != whole)
-
-
 async def play(
     tokenizer, replies, task="test/Reverse-v0", *, ending=None, context=10_000, budget=None, **kwargs
 ):
@@ -63,20 +46,6 @@ async def play(
     policy = TokenPolicy(sampler, renderer, context_length=context)
     (episode,) = await rollout(gym.make_vec(task, 1, **kwargs), policy, budget=budget)
     return episode, sampler
-
-
-def assert_exact(episode, sampler):
-    """Each sampled token is trained once, in the context that it was sampled in."""
-    trained = []
-    for branch in episode.branches:
-        for turn in sorted(set(branch.turns)):
-            places = [
-                place for place, each in zip(branch.positions, branch.turns, strict=True) if each == turn
-            ]
-            trained.append((branch.tokens[: places[0]], [branch.tokens[place] for place in places]))
-        assert branch.logprobs == [-turn - 1.0 for turn in branch.turns]
-        assert branch.versions == branch.turns
-    assert trained == list(zip(sampler.prompts, sampler.replies, strict=True))
 
 
 @pytest.mark.parametrize(("name", "end", "calls"), TEMPLATES, ids=[name for name, *_ in TEMPLATES])

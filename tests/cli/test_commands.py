@@ -135,3 +135,15 @@ def test_check_and_audit_report_for_programs_and_exit_with_1_on_a_finding():
 @pytest.mark.parametrize("name", ["json", "9lives", "a b", "agent"])
 def test_new_refuses_a_name_that_is_unusable_or_taken(name):
     toolgym("new", name, status=2)
+
+
+def test_export_writes_a_tasks_rows(tmp_path):
+    result = toolgym(
+        "export", "toolgym/Math-v0", "level=1", "--rows=skyrl", "--tasks=5", "--out", tmp_path, "--json"
+    )
+    assert json.loads(result.stdout) == {"train": 5, "test": 512}
+
+
+def test_play_names_the_seat_that_has_the_move():
+    shown = toolgym("play", "toolgym/TicTacToe-v0", "opponent=self", stdin="1\n4\n2\n5\n3\n").stdout
+    assert "reward player_1 1, player_2 -1" in shown

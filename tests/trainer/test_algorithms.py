@@ -9,49 +9,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from by_hand import Recorder, branch, episode
 from learning import episodes_of, metrics_of, steps_logged
 from support import make_tokenizer
 from toolgym import InfrastructureError, InputError, register
-from toolgym_agent import Branch, StopReason, Trajectory
 from toolgym_agent.episodes import write_episodes
-from toolgym_trainer import LossOutput, losses, train
+from toolgym_trainer import losses, train
 from toolgym_trainer.algorithms import advantages
 from toolgym_trainer.algorithms.demonstrations import read_demonstrations
 from toolgym_trainer.algorithms.update import Updater, episode_advantages
 
 LEARNING = "tasks_per_step=4", "optimizer.learning_rate=0.003", "temperature=0.5", "steps=20"
-
-
-def episode(rewards, *branches, group=0):
-    stop = StopReason.ERROR if rewards is None else StopReason.DONE
-    return Trajectory(index=0, group=group, rewards=rewards or [0.0], stop=stop, branches=list(branches))
-
-
-def branch(tokens, positions, turns=None):
-    return Branch(tokens, positions, [-5.5] * len(positions), turns=turns or [0] * len(positions))
-
-
-class Recorder:
-    """A model that gives each token fixed numbers, and keeps the data that it is asked to learn from."""
-
-    def __init__(self, logprob=-1.0, values=None):
-        self.logprob, self.value_at, self.data = logprob, values, []
-
-    async def forward(self, data, temperature):
-        return [[self.logprob] * len(datum.positions) for datum in data]
-
-    async def values(self, data):
-        return [[self.value_at[position] for position in datum.positions] for datum in data]
-
-    async def forward_backward(self, data, loss, settings, temperature):
-        self.data = data
-        return LossOutput(0.0, await self.forward(data, temperature))
-
-    async def optim_step(self, adam):
-        return 1.0
-
-    def inputs(self, name):
-        return [pytest.approx(datum.inputs[name]) for datum in self.data]
 
 
 @pytest.mark.parametrize(

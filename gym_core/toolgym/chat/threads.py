@@ -29,11 +29,10 @@ class Threads:
     def place(self, messages: list[Message], tools: list[ToolSchema]) -> Placed:
         digests = list(accumulate(messages, _chained, initial=_digest(b"", tools)))
         for known in reversed(range(1, len(messages))):
-            news = messages[known:]
-            if news[0]["role"] == "assistant":  # it put words of its own in the model's mouth
+            if messages[known]["role"] == "assistant":  # it put words of its own in the model's mouth
                 break
             if digests[known] in self._ends:
-                return Placed(self._ends[digests[known]], news, digests[-1], digests[known])
+                return Placed(self._ends[digests[known]], messages[known:], digests[-1], digests[known])
         self._count += 1
         return Placed(self._count - 1, messages, digests[-1])
 

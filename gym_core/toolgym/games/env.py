@@ -1,10 +1,10 @@
 """A game with discrete actions, as a chat task."""
 
 import functools
-import inspect
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import cycle
 from typing import Any, Literal
 
 from gymnasium.spaces import Discrete
@@ -15,7 +15,7 @@ from toolgym.env import ChatEnv, Outcome, Turn
 from toolgym.errors import InfrastructureError, InputError, require_choice, require_count
 from toolgym.games.tables import make_table
 from toolgym.games.words import ActionNames, plain_rendering
-from toolgym.verdict import finite_reward
+from toolgym.verdict import finite_reward, has_parameter
 
 Opponent = Literal["random"] | Callable[[Any, list[int]], int]
 
@@ -31,6 +31,7 @@ class GameEnv(ChatEnv):
         describe: A function of an observation, giving text. If it has the parameter `env` or `seat`, it gets
             those too. By default, the env's text rendering.
         rules: What opens each seat's conversation.
+        examples: Pairs of a prompt and its reply, which come after the rules. A small model needs some.
         env_kwargs: For the id or the function.
         opponents: Who plays the seats that the policy does not: "random", or a function of an observation
             and the legal actions. One for each seat by name; or one for all but a seat that the task draws.
@@ -48,6 +49,7 @@ class GameEnv(ChatEnv):
         *,
         describe: Callable[..., str] | None = None,
         rules: str = "",
+        examples: Iterable[tuple[str, str]] = (),
         env_kwargs: Mapping[str, Any] | None = None,
         opponents: Opponent | Mapping[str, Opponent] | None = None,
         invalid_reward: float = -1.0,
@@ -61,9 +63,9 @@ class GameEnv(ChatEnv):
         if describe is None and getattr(table.env, "render_mode", None) != "ansi":
             raise InputError('the env must be made with render_mode="ansi", or come with describe=')
         self._describe = describe
-        extras = [*inspect.signature(describe).parameters][1:] if describe else []
-        self._wanted = {"env", "seat"}.intersection(extras)
+        self._wanted = [name for name in ("env", "seat") if describe and has_parameter(describe, name)]
         self._rules = rules
+        self._examples = _in_turns(examples)
         self._opponents = opponents or {}
         self._invalid_reward = finite_reward(invalid_reward, "invalid_reward")
         self._retries = None if retries is None else require_count("retries", retries, minimum=0)
@@ -116,12 +118,14 @@ class GameEnv(ChatEnv):
 
     def _prompt(self) -> list[Message]:
         seat = self._table.seat or ""
-        parts = [self._text(seat, self._table.observation), self._question()]
-        is_first = seat not in self._greeted
+        text = f"{self._text(seat, self._table.observation)}\n{self._question()}"
+        if seat in self._greeted:
+            return [{"role": "user", "content": text}]
         self._greeted.add(seat)
-        text = "\n".join(filter(None, [self._rules * is_first, *parts]))
-        system = [{"role": "system", "content": self._system_prompt}]
-        return [*(system if is_first and self._system_prompt else []), {"role": "user", "content": text}]
+        first, *rest = *self._examples, text
+        said = zip(cycle(("user", "assistant")), ["\n".join(filter(None, [self._rules, first])), *rest])
+        system = [("system", self._system_prompt)] if self._system_prompt else []
+        return [{"role": role, "content": content} for role, content in (*system, *said)]
 
     def _question(self) -> str:
         legal = (self._actions.names[move] for move in self._table.legal_moves())
@@ -195,6 +199,13 @@ def wrap_env(env: Any, actions: Iterable[object], **kwargs: Any) -> GameEnv:
     To train on it, register it: `toolgym.register(id, toolgym.wrap_env, env=..., actions=[...])`.
     """
     return GameEnv(env, actions, **kwargs)
+
+
+def _in_turns(examples: Iterable[tuple[str, str]]) -> list[str]:
+    pairs = list(examples)
+    if any(isinstance(pair, str) or [*map(type, pair)] != [str, str] for pair in pairs):
+        raise InputError(f"examples must be pairs of a prompt and its reply, not {pairs!r:.80}")
+    return [text for pair in pairs for text in pair]
 
 
 def _seeded_game(rng: random.Random, split: str) -> dict[str, int]:

@@ -15,6 +15,11 @@ from toolgym.games.env import GameEnv
 
 MAX_SIZE = 32
 RULES = "Walk over the ice to the goal. Do not step into a hole."
+_QUESTION = "Reply with one of: left, down, right, up."
+EXAMPLES = (
+    (f"The goal is 1 up and 1 right. Holes beside you: none.\n{_QUESTION}", "up"),
+    (f"The goal is 2 down. Holes beside you: left.\n{_QUESTION}", "down"),
+)
 _STEPS = {"left": (0, -1), "down": (1, 0), "right": (0, 1), "up": (-1, 0)}
 _SHARE_OF_HOLES = 0.2
 
@@ -34,6 +39,7 @@ class FrozenLakeEnv(GameEnv):
         self._slippery = require_flag("slippery", slippery)
         defaults: dict[str, Any] = {
             "rules": RULES,
+            "examples": EXAMPLES,
             "describe": _describe,
             "invalid_reward": 0.0,
             "retries": 0,

@@ -6,6 +6,7 @@ from toolgym.errors import require_choice, require_extra
 from toolgym.games.env import GameEnv
 
 RULES = "Play tic-tac-toe. The squares are 1 2 3, 4 5 6 and 7 8 9. Three in a line win."
+EXAMPLES = (("Yours: 1 2. Theirs: 4 5.\nReply with one of: 3, 6, 7, 8, 9.", "3"),)
 
 
 class TicTacToeEnv(GameEnv):
@@ -22,6 +23,7 @@ class TicTacToeEnv(GameEnv):
         opponents = "random" if require_choice("opponent", opponent, ("random", "self")) == "random" else None
         defaults: dict[str, Any] = {
             "rules": RULES,
+            "examples": EXAMPLES,
             "describe": _describe,
             "retries": 0,
             "opponents": opponents,

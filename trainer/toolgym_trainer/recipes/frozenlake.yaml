@@ -1,6 +1,6 @@
 # A small chat model learns to cross Gymnasium's FrozenLake, on two CPU cores.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 30
+steps: 20
 tasks_per_step: 6
 group_size: 8
 optimizer:
@@ -10,6 +10,6 @@ env:
   kwargs:
     size: 3
     max_turns: 5
-  max_reply_tokens: 8
+  max_reply_tokens: 4
 eval:
   tasks: 128
