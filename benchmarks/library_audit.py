@@ -23,7 +23,10 @@ def skyrl_tasks(data: Path, folder: Path) -> dict[str, dict]:
         return [*map(json.loads, (data / name).read_text(encoding="utf-8").splitlines())][:200]
 
     gsm8k = skyrl_rows(
-        [(row["question"], row["answer"].split("#### ")[1]) for row in lines("gsm8k/test.jsonl")]
+        [
+            (row["question"], row["answer"].split("#### ")[1].replace(",", ""))
+            for row in lines("gsm8k/test.jsonl")
+        ]
     )
     aime = [(row["problem"], str(int(row["answer"]))) for row in lines("aime24/test.jsonl")]
     questions = [(row["question"], {"target": row["answer"]}) for row in lines("nq_open/NQ-open.dev.jsonl")]
@@ -39,7 +42,7 @@ def skyrl_tasks(data: Path, folder: Path) -> dict[str, dict]:
         )
         for n in range(1, 9)
     ]
-    search = {"search_url": "http://127.0.0.1:1/unused", "topk": 1, "timeout": 1, "log_requests": False}
+    search = {"search_url": "", "topk": 1, "timeout": 1, "log_requests": False}
     return {
         "gsm8k": {"data": gsm8k},
         "gsm8k_multi_turn": {"data": gsm8k, "max_turns": 5},

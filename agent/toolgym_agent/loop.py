@@ -19,7 +19,7 @@ from toolgym.verdict import finite_reward
 from toolgym_agent.budget import Budget
 from toolgym_agent.policies.base import Policy, Reply
 from toolgym_agent.sampling import derive_seed
-from toolgym_agent.trajectory import StopReason, Trajectory
+from toolgym_agent.trajectory import FORFEITS, StopReason, Trajectory
 from toolgym_agent.transcript import Transcript
 from toolgym_agent.window import Window
 
@@ -105,7 +105,10 @@ class EpisodeLoop:
 
     def __post_init__(self) -> None:
         self._window = Window(self.policy, self.budget)
-        self._env_hears_cut_off = getattr(self.envs.envs[0].unwrapped, "hears_cut_off_replies", False)
+        env = self.envs.envs[0].unwrapped
+        self._env_hears_cut_off = getattr(env, "hears_cut_off_replies", False)
+        # Only such an env can tell its program's time from its verifier's.
+        self._env_keeps_time = getattr(env, "runs_a_program", False) and self.budget.max_seconds is not None
 
     async def play(self, slot: int, job: Job) -> tuple[list[Trajectory], Exception | None]:
         """Return a trajectory for each seat that moved, and the failure that left them unscored, if any."""
@@ -121,10 +124,14 @@ class EpisodeLoop:
                 play = _Play(job, play.retries + 1)
 
     async def _attempt(self, slot: int, play: _Play) -> StopReason:
+        limits = {"max_seconds": self.budget.max_seconds} if self._env_keeps_time else {}
         with _failing_the_episode(Exception, unless=InputError):
-            play.hear(*await self.envs.reset_slot(slot, seed=play.seed, options={"index": play.job.index}))
+            options = {"index": play.job.index, **limits}
+            play.hear(*await self.envs.reset_slot(slot, seed=play.seed, options=options))
         while not (stop := await self._turn(slot, play)):
             pass
+        if stop in FORFEITS:
+            play.pay({play.speaker.episode.seat: play.info.get("forfeit_reward", 0.0)})
         return stop
 
     async def _turn(self, slot: int, play: _Play) -> StopReason | None:
@@ -177,15 +184,15 @@ class EpisodeLoop:
         play.hear(observation, info)
         if terminated:
             return StopReason.DONE
+        if info.get("out_of_time"):
+            return StopReason.TIME_LIMIT
         if truncated or play.turns == budget.max_turns:
             return StopReason.TURN_LIMIT
         return StopReason.TIME_LIMIT if play.env_seconds >= (budget.max_seconds or math.inf) else None
 
     def _seconds_for(self, play: _Play) -> float | None:
         """Only tool calls are broken off. A slow verifier is not the model's fault."""
-        speaker = play.speaker
-        if self.budget.max_seconds is None or not (
-            speaker.thread.tools and read_calls(speaker.episode.messages[-1])
-        ):
+        if self.budget.max_seconds is None or self._env_keeps_time:
             return None
-        return self.budget.max_seconds - play.env_seconds
+        calls_tools = play.speaker.thread.tools and read_calls(play.speaker.episode.messages[-1])
+        return self.budget.max_seconds - play.env_seconds if calls_tools else None

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from toolgym import ChatVectorEnv, InputError
 from toolgym.errors import describe
 from toolgym_agent.groups import score_group
-from toolgym_agent.trajectory import StopReason, Trajectory
+from toolgym_agent.trajectory import FORFEITS, StopReason, Trajectory
 
 
 async def rescore(envs: ChatVectorEnv, episodes: Iterable[Trajectory]) -> list[Trajectory]:
@@ -39,7 +39,7 @@ async def rescore(envs: ChatVectorEnv, episodes: Iterable[Trajectory]) -> list[T
 async def _replay(envs: ChatVectorEnv, slot: int, episode: Trajectory) -> None:
     if not episode.messages:
         return
-    opening, _ = await envs.reset_slot(slot, seed=episode.seed, options={"index": episode.index})
+    opening, info = await envs.reset_slot(slot, seed=episode.seed, options={"index": episode.index})
     if opening != episode.messages[: episode.opening]:
         raise InputError(
             f"task {episode.index} has another prompt than its saved episode; use the same data and split"
@@ -61,7 +61,9 @@ async def _replay(envs: ChatVectorEnv, slot: int, episode: Trajectory) -> None:
         envs.discard_slot(slot)
         episode.stop, episode.reason = StopReason.ERROR, describe(error)
     else:
-        if episode.stop is StopReason.DONE:  # this env would have gone on
+        if episode.stop in FORFEITS and replies:
+            episode.rewards[-1] += info.get("forfeit_reward", 0.0)
+        elif episode.stop is StopReason.DONE:  # this env would have gone on
             episode.stop = StopReason.TURN_LIMIT
         elif episode.cut_off and episode.stop is StopReason.ERROR:  # only its group had failed
             episode.stop = StopReason.REPLY_LIMIT

@@ -20,6 +20,9 @@ class StopReason(enum.StrEnum):
     ERROR = "error"
 
 
+FORFEITS = StopReason.EPISODE_LIMIT, StopReason.CONTEXT_FULL  # which a game charges for
+
+
 @dataclass
 class Branch:
     """One token sequence, exactly as the model read and wrote it.

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import time
 from abc import ABC, abstractmethod
 from concurrent import futures
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any
 
 from toolgym.background import start_task
 from toolgym.chat.calls import read_calls, split_calls
-from toolgym.chat.messages import Message, ToolSchema, message_text
+from toolgym.chat.messages import Message, ToolSchema, before_stops, message_text
 from toolgym.chat.threads import Threads
 from toolgym.data.task import Task
 from toolgym.env import ChatEnv, Outcome, Turn
@@ -17,6 +18,9 @@ from toolgym.errors import InfrastructureError, InputError, ToolgymError, descri
 from toolgym.verdict import Verdict
 
 _CLEANUP_SECONDS = 5.0
+_GAVE_UP = (
+    "the program gave up waiting for a reply, which is no fault of the model's; raise its client's timeout"
+)
 
 
 class EpisodeOverError(InputError):
@@ -25,12 +29,13 @@ class EpisodeOverError(InputError):
 
 @dataclass(frozen=True)
 class Question:
-    """A whole history, for the model to continue."""
+    """A whole history, for the model to continue. The program gets the reply without its stop string."""
 
     messages: list[Message]
     tools: list[ToolSchema] = field(default_factory=list)
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
+    keeps_stop: bool = False
     reply: futures.Future[Message] = field(default_factory=futures.Future)
 
 
@@ -83,12 +88,26 @@ class DrivenEnv(ChatEnv, ABC):
     def judge(self, result: Any) -> Verdict:
         """Grade what `drive` returned."""
 
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[list[Message], dict[str, Any]]:
+        """It also takes the option `max_seconds`, for all that the program does between replies."""
+        options = dict(options or {})
+        self._seconds_left: float | None = options.pop("max_seconds", None)
+        return super().reset(seed=seed, options=options)
+
     def begin(self, task: Task) -> list[Message]:
         self._line, self._threads = Line(), Threads()
         self._ended = futures.Future[None]()
         self._program = start_task(self._run(task, self._line, self._ended))
         self._program.add_done_callback(self._line.events.put)
-        if not self._next_question():
+        try:
+            has_asked = self._next_question()
+        except queue.Empty:
+            raise InfrastructureError(
+                "the program used up max_seconds before it asked the model anything"
+            ) from None
+        if not has_asked:
             self._result()
             raise InfrastructureError(
                 f"the program ended on {task.origin} before it asked the model anything"
@@ -118,22 +137,36 @@ class DrivenEnv(ChatEnv, ABC):
         return {"conversation": self._placed.conversation, "tools": question.tools, **limits}
 
     def _outcome_of(self, reply: Message) -> Outcome:
-        reply = _with_native_calls(reply, self._turns_taken, bool(self._question.tools))
+        question = self._question
+        reply = reply | {
+            "content": before_stops(reply["content"], () if question.keeps_stop else question.stop)
+        }
+        self.last_reply = reply = _with_native_calls(reply, self._turns_taken, bool(question.tools))
         self._threads.note_reply(self._placed, reply)
-        if self._question.reply.set_running_or_notify_cancel():
-            self._question.reply.set_result(reply)
+        if not question.reply.set_running_or_notify_cancel():
+            raise InfrastructureError(_GAVE_UP)
+        question.reply.set_result(reply)
         counts = {"tool_calls": len(reply.get("tool_calls") or ())}
-        if self._next_question():
-            return Outcome(Turn(), self._placed.news, self._opening_info() | counts)
+        try:
+            if self._next_question():
+                return Outcome(Turn(), self._placed.news, self._opening_info() | counts)
+        except queue.Empty:
+            return Outcome(
+                Turn(reason="it ran out of time"), [], counts | {"out_of_time": True}, truncated=True
+            )
         verdict = self.judge(self._result())
         return Outcome(Turn("", verdict.score, True, reason=verdict.reason, parts=verdict.parts), [], counts)
 
     def _next_question(self) -> bool:
-        while isinstance(event := self._line.events.get(), Question):
-            if not event.reply.cancelled():
-                self._question, self._placed = event, self._threads.place(event.messages, event.tools)
-                return True
-        return False
+        """False once the program has ended. It raises `queue.Empty` when the time is up."""
+        started = time.monotonic()
+        event = self._line.events.get(timeout=self._seconds_left)
+        if self._seconds_left is not None:
+            self._seconds_left = max(self._seconds_left - (time.monotonic() - started), 0.0)
+        if not isinstance(event, Question):
+            return False
+        self._question, self._placed = event, self._threads.place(event.messages, event.tools)
+        return True
 
     def _result(self) -> Any:
         try:

@@ -34,8 +34,9 @@ class SimulatedUser(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructor
     """
 
     def __init__(self, env: Env, user: User) -> None:
-        if not isinstance(task_env := env.unwrapped, ChatEnv) or task_env.seats or task_env.runs_a_program:
-            raise InputError("SimulatedUser wraps a chat task that is neither a game of seats nor an agent's")
+        task_env = env.unwrapped
+        if not isinstance(task_env, ChatEnv) or type(task_env)._outcome_of is not ChatEnv._outcome_of:
+            raise InputError("SimulatedUser wraps a chat task, but no game, agent or other library's env")
         gym.utils.RecordConstructorArgs.__init__(self, user=user, _disable_deepcopy=True)
         gym.Wrapper.__init__(self, env)
         self._user = user

@@ -1,6 +1,7 @@
 """Existing agents, through the real `openai` client and the OpenAI Agents SDK."""
 
 import asyncio
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 import toolgym
 from scripted import Says, assert_exact, scripted_policy
-from support import ROWS, call, exact, reverse
+from support import ROWS, call, eventually, exact, reverse
 from toolgym import InfrastructureError, InputError, ModelUser, SimulatedUser
 from toolgym.chat.threads import Threads
 from toolgym.checks.running import checks_of
@@ -137,11 +138,50 @@ async def test_an_agent_that_never_stops_is_cancelled():
 
 async def test_an_agent_that_hangs_meets_the_deadline():
     async def run(task, base_url):
-        await ask(base_url, HELLO, tools=TOOLS)
+        await ask(base_url, HELLO)
         await asyncio.sleep(600)
 
-    episode, _ = await play(run, [call("reverse")], Budget(max_seconds=0.2))
-    assert episode.stop is StopReason.TIME_LIMIT
+    assert (await play(run, ["Hi"], Budget(max_seconds=2)))[0].stop is StopReason.TIME_LIMIT
+    with pytest.raises(InfrastructureError, match="before it asked"):
+        await play(lambda task, base_url: asyncio.sleep(600), [], Budget(max_seconds=0.05))
+
+
+async def test_the_deadline_does_not_break_off_an_agents_verifier():
+    async def run(task, base_url):
+        await ask(base_url, HELLO, tools=TOOLS)
+
+    async def slow(response, task):
+        return await asyncio.sleep(2.1, True)
+
+    assert (await play(run, [call("reverse")], Budget(max_seconds=2), verifier=slow))[0].reward == 1.0
+
+
+def test_a_reply_that_the_agent_stopped_waiting_for_is_no_reward():
+    async def run(task, base_url):
+        with contextlib.suppress(openai.APITimeoutError):
+            await ask(base_url, HELLO, timeout=1)
+        return ""
+
+    env = gym.make("test/Agent-v0", agent=run)
+    env.reset()
+    assert eventually(env.unwrapped._question.reply.cancelled)
+    with pytest.raises(InfrastructureError, match="gave up waiting"):
+        env.step("cba")
+
+
+async def stopping(task, base_url):
+    first = (await ask(base_url, HELLO, stop="END")).message
+    await ask(base_url, [*HELLO, first, *HELLO], stop="END")
+
+
+async def test_a_stop_string_is_neither_graded_nor_a_rewrite():
+    episode, sampler = await play(stopping, ["ab END", "cbaEND"])
+    assert (episode.reward, len(episode.branches)) == (1.0, 1)
+    assert_exact(episode, sampler)
+    async with Proxy(scripted_policy(["ab END", "cbaEND"])) as proxy:
+        with proxy.episode() as recording:
+            await stopping(None, recording.base_url)
+    assert len(recording.trajectory.branches) == 1
 
 
 @pytest.mark.parametrize("failure", [OSError("the disk is gone"), SystemExit("the disk is gone")])

@@ -5,11 +5,15 @@ import pytest
 
 from scripted import Says, scripted_policy
 from support import call
-from toolgym import InfrastructureError, InputError, SimulatedUser
+from toolgym import InfrastructureError, InputError, SimulatedUser, register, wrap_env
 from toolgym_agent import Budget, StopReason, load_episodes, rescore, rollout, score
 from toolgym_agent.episodes import write_episodes
 
 pytestmark = pytest.mark.anyio
+
+register(
+    "test/Cliff-v0", wrap_env, env="CliffWalking-v1", actions=["up", "right", "down", "left"], max_turns=20
+)
 
 
 def self_play():
@@ -43,6 +47,14 @@ async def test_rambling_is_no_way_out_of_a_lost_game():
     assert (first.reward, second.reward, second.stop) == (0.0, -1.0, StopReason.DONE)
 
 
+@pytest.mark.parametrize("limit", [{"max_episode_tokens": 150}, {"max_context_tokens": 700}])
+async def test_no_limit_is_a_way_out_of_a_game_that_charges_for_each_step(limit):
+    envs = gym.make_vec("test/Cliff-v0", 1)
+    (episode,) = await rollout(envs, scripted_policy(["x" * 100] * 9), budget=Budget(**limit))
+    assert (len(episode.rewards) < 9, episode.reward) == (True, -20.0)
+    assert (await rescore(envs, [episode]))[0].rewards == episode.rewards
+
+
 async def test_a_game_against_an_opponent_is_scored_again_alike():
     envs = gym.make_vec("toolgym/TicTacToe-v0", 2)
     episodes = await rollout(envs, Says(lambda episode: episode.messages[-1]["content"][-2]), range(12))
@@ -73,6 +85,6 @@ async def test_a_users_failure_is_no_reward(user):
         await rollout(with_user(user), Says(lambda episode: "cba"))
 
 
-def test_a_game_of_seats_has_no_user():
+def test_a_game_has_no_user():
     with pytest.raises(InputError, match="SimulatedUser"):
-        SimulatedUser(gym.make("toolgym/TicTacToe-v0"), print)
+        SimulatedUser(gym.make("test/Cliff-v0"), print)

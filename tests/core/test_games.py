@@ -1,5 +1,7 @@
 """Gymnasium's and PettingZoo's own envs, as chat tasks."""
 
+import itertools
+
 import gymnasium as gym
 import pytest
 from hypothesis import given
@@ -47,10 +49,19 @@ def test_a_wrapped_env_is_conformant(id, check):
 def test_a_text_rendering_shows_where_the_player_is():
     env = lake(rules="Cross the lake.")
     (opening,), _ = env.reset(seed=0)
-    assert opening["content"].splitlines()[:2] == ["Cross the lake.", "[S]FFF"]
+    assert opening["content"].splitlines()[:2] == ["Cross the lake.", "[S: on red]FFF"]
     assert opening["content"].endswith("Reply with one of: left, down, right, up.")
-    assert "[F]HFH" in env.step("I go Down.")[0][0]["content"]
-    assert plain_rendering("\x1b[35mR\x1b[0m \x1b[42m\x1b[1m_\x1b[0m") == "R [_]"
+    assert "[F: on red]HFH" in env.step("I go Down.")[0][0]["content"]
+
+
+def test_no_state_is_lost_with_the_colours():
+    taxi, texts = gym.make("Taxi-v4", render_mode="ansi"), set()
+    taxi.reset()
+    for passenger, goal in itertools.permutations(range(5), 2):
+        if goal < 4:
+            taxi.unwrapped.s = taxi.unwrapped.encode(0, 0, passenger, goal)
+            texts.add(plain_rendering(taxi.render()))
+    assert len(texts) == 16
 
 
 def test_rules_and_examples_open_each_seats_conversation():
@@ -73,10 +84,12 @@ def test_slots_do_not_share_a_registered_env():
     assert len({id(env.unwrapped._table.env.unwrapped) for env in envs.envs}) == 2
 
 
-@pytest.mark.parametrize("reply", ["", "jump", "left or right", "upward", "<think>up</think>"])
+@pytest.mark.parametrize(
+    "reply", ["", "jump", "left or right", "upward", "not up", "I won't go up", "<think>up</think>"]
+)
 def test_a_reply_that_names_no_action_makes_no_move(reply):
-    first, second = play(lake(retries=1, invalid_reward=-0.5), reply, reply)
-    assert (first[1:3], second[1:3]) == ((-0.5, False), (-0.5, True))
+    first, second = play(lake(retries=1, invalid_reward=-0.5, max_turns=10), reply, reply)
+    assert (first[1:3], second[1:3]) == ((-0.5, False), (-0.5 * 9, True))
     assert first[0][0]["content"].startswith("That names no legal action.")
 
 
@@ -126,6 +139,9 @@ def test_an_opponents_illegal_move_is_no_reward():
         (lambda: wrap_env("FrozenLak-v1", WAYS), "cannot make"),
         (lambda: wrap_env(gym.make("FrozenLake-v1"), WAYS), "render_mode"),
         (lambda: wrap_env("Pendulum-v1", WAYS, describe=str), "Discrete"),
+        (lambda: wrap_env(gym.make("Blackjack-v1"), ["stick", "hit"]), "no text rendering"),
+        (lambda: lake(tools=[print]), "no tools"),
+        (lambda: [wrap_env(env, WAYS, describe=str) for env in [gym.make("FrozenLake-v1")] * 2], "already"),
         (lambda: wrap_env(3, WAYS), "Gymnasium or PettingZoo"),
         (lambda: lake(examples=["up"]), "pairs"),
         (lambda: lake(opponents="random"), "PettingZoo"),
@@ -139,7 +155,7 @@ def test_wrong_arguments_are_named(make, cause):
         make()
 
 
-NAMES = ["up", "up left", "a1", "a10", "(pass)", "c++"]
+NAMES = ["up", "up left", "a1", "a10", "(pass)", "do not move", "c++"]
 FILLER = st.text("xyz .,!\n", max_size=20)
 
 

@@ -21,14 +21,14 @@ SKYRL_ROWS = [
 ]
 
 
-def squares(tools=False, broken=False):
+def squares(tools=False, broken=False, **more):
     import verifiers.legacy as vf
     from datasets import Dataset
 
     def same(completion, answer):
         return 1 / (not broken) * (completion[-1]["content"] == answer)
 
-    given = {"dataset": Dataset.from_list(SQUARES), "rubric": vf.Rubric([same])}
+    given = {"dataset": Dataset.from_list(SQUARES), "rubric": vf.Rubric([same]), **more}
     return vf.ToolEnv(tools=[reverse], max_turns=4, **given) if tools else vf.SingleTurnEnv(**given)
 
 
@@ -66,6 +66,14 @@ async def test_a_verifiers_tool_environment_gives_one_sequence_of_exact_tokens()
     assert (episode.rewards, len(episode.branches), episode.parts["same"]) == ([0.0, 1.0], 1, 1.0)
     assert (episode.messages[2]["role"], episode.messages[2]["content"]) == ("tool", "121")
     assert_exact(episode, policy.sampler)
+
+
+@pytest.mark.parametrize(("keep", "reward"), [(False, 1.0), (True, 0.0)])
+def test_a_verifiers_environments_own_limits_hold(keep, reward):
+    sampling = {"stop": ["!"], "max_tokens": 7, "extra_body": {"include_stop_str_in_output": keep}}
+    env = gym.make("toolgym/Verifiers-v0", environment=squares, args={"sampling_args": sampling})
+    _, info = env.reset(options={"index": 0})
+    assert (info["stop"], info["max_tokens"], env.step("121!")[1]) == (["!"], 7, reward)
 
 
 def test_a_reward_function_that_raises_is_no_reward():

@@ -124,5 +124,7 @@ def test_the_exported_splits_share_no_row(tmp_path):
     assert sorted(row["extra_info"]["index"] for row in train + test) == [*range(20)]
     with pytest.raises(InputError, match="not an empty folder"):
         export_rows("test/Words-v0", tmp_path, "verl")
+    with pytest.raises(InputError, match="grades one reply"):
+        export_rows("toolgym/FrozenLake-v0", tmp_path / "new", "verl")
     with pytest.raises(InputError, match="fixed opponents"):
         export_rows("toolgym/TicTacToe-v0", tmp_path / "new", "skyrl", kwargs={"opponent": "self"})

@@ -60,7 +60,7 @@ class AgentEnv(DrivenEnv):
             return await result if inspect.isawaitable(result) else result
 
     def judge(self, result: Any) -> Verdict:
-        return self.verify(self.messages[-1]["content"] if result is None else str(result))
+        return self.verify(self.last_reply["content"] if result is None else str(result))
 
 
 async def _answer(line: Line, request: ChatRequest) -> Answer:

@@ -63,7 +63,7 @@ class Recording:
                 raise InputError("the episode is over")
             transcript.hear(placed.news, placed.conversation, tools, None)
             message = transcript.say(reply, marked=bool(reply.stop))
-            self._threads.note_reply(placed, message)
+            self._threads.note_reply(placed, message | {"content": request.cut(message.get("content") or "")})
             self.trajectory.tool_calls += len(message.get("tool_calls", ()))
         return Answer([message], len(reply.prompt or ()), reply.tokens)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from toolgym.chat.messages import Message, ToolSchema, is_message, well_formed
+from toolgym.chat.messages import Message, ToolSchema, before_stops, is_message, well_formed
 from toolgym.errors import InputError
 
 MAX_STOPS = 64
@@ -47,9 +47,7 @@ class Asking(pydantic.BaseModel):
         return stops
 
     def cut(self, text: str) -> str:
-        for stop in self.stops:
-            text = text.partition(stop)[0]
-        return text
+        return before_stops(text, self.stops)
 
 
 class ChatRequest(Asking):

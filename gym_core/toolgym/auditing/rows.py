@@ -1,9 +1,11 @@
 """Faults of the tasks themselves: leaks, repeats and overlap."""
 
 import re
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from toolgym.auditing.report import Finding
@@ -13,6 +15,7 @@ from toolgym.env import ChatEnv
 
 MAX_ROWS = 100_000
 _GENERATED = 300
+_GENERATING_SECONDS = 10.0  # for each split
 _MOST = 0.8
 _FEWEST_FOR_A_PATTERN = 4
 _FEWEST_FOR_SKEW = 10
@@ -156,7 +159,10 @@ def _repeats(rows: list[Task], identities: list[str]) -> Iterator[Finding]:
 
 
 def _rows(env: ChatEnv) -> list[Task]:
-    return [env.task_at(index) for index in range(min(env.num_tasks or _GENERATED, MAX_ROWS))]
+    if env.num_tasks is not None:
+        return [env.task_at(index) for index in range(min(env.num_tasks, MAX_ROWS))]
+    until = time.monotonic() + _GENERATING_SECONDS
+    return [*takewhile(lambda _: time.monotonic() < until, map(env.task_at, range(_GENERATED)))]
 
 
 def _shown(task: Task) -> str:

@@ -26,6 +26,12 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
+def before_stops(text: str, stops: tuple[str, ...]) -> str:
+    for stop in stops:
+        text = text.partition(stop)[0]
+    return text
+
+
 def split_reasoning(text: str) -> tuple[str, str]:
     """Split a reply into its reasoning, tags included, and the part that counts."""
     reasoning, closing_tag, rest = text.rpartition("</think>")

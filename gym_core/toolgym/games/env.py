@@ -38,6 +38,8 @@ class GameEnv(ChatEnv):
             By default the policy plays every seat.
         invalid_reward: For a reply that names no legal action. It makes no move.
         retries: How many such replies a seat may make before the game ends. By default, any number.
+        forfeit_reward: For the reply after those, or one that a limit of the agent loop ends the game at. By
+            default `invalid_reward` for each turn that was left, since a game may charge for every step.
     """
 
     hears_cut_off_replies = True  # or rambling would be a way out of a lost game
@@ -54,12 +56,17 @@ class GameEnv(ChatEnv):
         opponents: Opponent | Mapping[str, Opponent] | None = None,
         invalid_reward: float = -1.0,
         retries: int | None = None,
+        forfeit_reward: float | None = None,
         max_turns: int = 100,
         **kwargs: Any,
     ) -> None:
+        if kwargs.get("tools"):
+            raise InputError("a game takes no tools, since each reply is a move")
         super().__init__(_seeded_game, max_turns=max_turns, **kwargs)
         self._table = table = make_table(env, describe is None, env_kwargs or {})
         self._actions = ActionNames(actions)
+        if describe is None and "ansi" not in table.env.metadata.get("render_modes", ()):
+            raise InputError("the env has no text rendering, so it needs describe=")
         if describe is None and getattr(table.env, "render_mode", None) != "ansi":
             raise InputError('the env must be made with render_mode="ansi", or come with describe=')
         self._describe = describe
@@ -69,8 +76,10 @@ class GameEnv(ChatEnv):
         self._opponents = opponents or {}
         self._invalid_reward = finite_reward(invalid_reward, "invalid_reward")
         self._retries = None if retries is None else require_count("retries", retries, minimum=0)
+        self._forfeit = None if forfeit_reward is None else finite_reward(forfeit_reward, "forfeit_reward")
         self.seats = tuple(filter(None, self._check_seats()))
         self.plays_several_seats = len(self.seats) > 1 and isinstance(self._opponents, Mapping)
+        table.claim()
 
     def begin(self, task: Task) -> list[Message]:
         self._random = random.Random(task["seed"])
@@ -86,13 +95,13 @@ class GameEnv(ChatEnv):
 
     def close(self) -> None:
         super().close()
-        self._table.env.close()
+        self._table.close()
 
     def _needs_verifier(self) -> bool:
         return False
 
     def _opening_info(self) -> dict[str, Any]:
-        return super()._opening_info() | self._seat_info()
+        return super()._opening_info() | self._turn_info()
 
     def _outcome_of(self, reply: Message) -> Outcome:
         table, seat = self._table, self._table.seat or ""
@@ -101,10 +110,12 @@ class GameEnv(ChatEnv):
         if move is not None and is_valid:
             self._move(move)
             self._let_opponents_move()
-        else:
-            self._earned[seat] += self._invalid_reward
-            self._invalid[seat] += 1
+        self._invalid[seat] += not is_valid
         is_forfeit = self._retries is not None and self._invalid[seat] > self._retries
+        if not is_valid:
+            self._earned[seat] += (
+                self._forfeit_reward(self._turns_taken - 1) if is_forfeit else self._invalid_reward
+            )
         rewards = {name: reward for name, reward in self._earned.items() if name not in self._others}
         self._earned.clear()
         info = {"rewards": rewards} if self.seats else {}
@@ -114,7 +125,7 @@ class GameEnv(ChatEnv):
         if table.seat is None:
             return Outcome(turn(not table.truncated, reason="the game ended"), [], info, table.truncated)
         again = [{"role": "user", "content": f"That names no legal action. {self._question()}"}]
-        return Outcome(turn(), self._prompt() if is_valid else again, info | self._seat_info())
+        return Outcome(turn(), self._prompt() if is_valid else again, info | self._turn_info())
 
     def _prompt(self) -> list[Message]:
         seat = self._table.seat or ""
@@ -137,14 +148,20 @@ class GameEnv(ChatEnv):
         offered = {"env": self._table.env, "seat": seat}
         return str(self._describe(observation, **{name: offered[name] for name in self._wanted}))
 
-    def _seat_info(self) -> dict[str, Any]:
+    def _forfeit_reward(self, turns_taken: int) -> float:
+        return (
+            self._invalid_reward * (self.max_turns - turns_taken) if self._forfeit is None else self._forfeit
+        )
+
+    def _turn_info(self) -> dict[str, Any]:
         """`state` is for a centralised critic: what every seat sees, which no policy may."""
+        info = {"forfeit_reward": self._forfeit_reward(self._turns_taken)}
         if not self.seats:
-            return {}
+            return info
         table = self._table
         views = ((seat, table.view(seat)) for seat in table.seats)
         state = [f"{seat} sees:\n{self._text(seat, view)}" for seat, view in views if view is not None]
-        return {"seat": table.seat, "state": "\n\n".join([*state, f"{table.seat} has the move."])}
+        return info | {"seat": table.seat, "state": "\n\n".join([*state, f"{table.seat} has the move."])}
 
     def _move(self, place: int) -> None:
         action = place + int(self._table.action_space(self._table.seat or "").start)

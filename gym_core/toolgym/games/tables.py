@@ -1,6 +1,7 @@
 """One way to play a Gymnasium env and a PettingZoo env: a seat has the move, and a move pays seats."""
 
 import sys
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,8 @@ import gymnasium as gym
 import numpy as np
 
 from toolgym.errors import InputError
+
+_in_use: weakref.WeakValueDictionary[int, "Table"] = weakref.WeakValueDictionary()  # by the env's id
 
 
 def is_game(value: object) -> bool:
@@ -27,6 +30,17 @@ class Table(ABC):
 
     def __init__(self, env: Any) -> None:
         self.env = env
+        self._first_env = env.unwrapped
+
+    def claim(self) -> None:
+        if _in_use.setdefault(id(self._first_env), self) is not self:
+            raise InputError(
+                "this env is wrapped already; each slot needs its own, so give a function that makes one"
+            )
+
+    def close(self) -> None:
+        _in_use.pop(id(self._first_env), None)
+        self.env.close()
 
     @abstractmethod
     def reset(self, seed: int) -> None: ...

@@ -2,21 +2,35 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from toolgym.chat.messages import visible
 from toolgym.errors import InputError
 
-_ANSI = r"\x1b\[[0-9;]*m"
-_HIGHLIGHTED = re.compile(rf"\x1b\[(?:[0-9]+;)*4[0-7](?:;[0-9]+)*m(?:{_ANSI})*([^\x1b]*)")
+_COLOURS = ("black", "red", "green", "yellow", "blue", "magenta", "cyan", "white")
+_NEGATION = re.compile(r"\b(?:not|never|cannot|avoid|wrong|bad)\b|n['’]t\b", re.IGNORECASE)
 
 
 def plain_rendering(text: str) -> str:
-    """Text renderings show the player by a background colour alone. That becomes [brackets]."""
-    return re.sub(_ANSI, "", _HIGHLIGHTED.sub(r"[\1]", text)).strip("\n")
+    """Text renderings say much by colour alone, so a coloured cell becomes `[R: blue on yellow]`."""
+    from rich.text import Text
+
+    styled, pieces, end = Text.from_ansi(text), [], 0
+    for span in styled.spans:
+        style: Any = span.style
+        colours = (("", style.color), ("on ", style.bgcolor))
+        if words := " ".join(before + _name_of(colour) for before, colour in colours if colour):
+            pieces += styled.plain[end : span.start], f"[{styled.plain[span.start : span.end]}: {words}]"
+            end = span.end
+    return "".join([*pieces, styled.plain[end:]]).strip("\n")
+
+
+def _name_of(colour: Any) -> str:
+    return _COLOURS[colour.number % 8] if colour.number in range(16) else str(colour.name)
 
 
 class ActionNames:
-    """A reply names an action if it mentions no other, or if its last line mentions no other."""
+    """A reply names an action if all of it, or its last line, mentions no other and negates nothing."""
 
     def __init__(self, names: Iterable[object]) -> None:
         self.names = [] if isinstance(names, str) else [str(name).strip() for name in names]
@@ -29,6 +43,7 @@ class ActionNames:
     def read(self, reply: str) -> int | None:
         text = visible(reply) or ""
         for part in (text, text.rpartition("\n")[2]):
-            if len(named := {match.lastindex or 0 for match in self._mention.finditer(part)}) == 1:
+            named = {match.lastindex or 0 for match in self._mention.finditer(part)}
+            if len(named) == 1 and not _NEGATION.search(self._mention.sub(" ", part)):
                 return self._longest_first[named.pop() - 1]
         return None

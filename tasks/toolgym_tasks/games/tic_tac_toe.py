@@ -1,12 +1,13 @@
 """PettingZoo's tic-tac-toe."""
 
+import functools
 from typing import Any
 
-from toolgym.errors import require_choice, require_extra
+from toolgym.errors import require_choice, require_extra, require_flag
 from toolgym.games.env import GameEnv
 
 RULES = "Play tic-tac-toe. The squares are 1 2 3, 4 5 6 and 7 8 9. Three in a line win."
-EXAMPLES = (("Yours: 1 2. Theirs: 4 5.\nReply with one of: 3, 6, 7, 8, 9.", "3"),)
+_LINES = [{*line} for line in ("123", "456", "789", "147", "258", "369", "159", "357")]
 
 
 class TicTacToeEnv(GameEnv):
@@ -14,24 +15,38 @@ class TicTacToeEnv(GameEnv):
 
     Args:
         opponent: "random", and each task draws who begins; or "self", and the policy plays both seats.
+        hints: Also name the squares that would complete a line, which a small model cannot work out.
     """
 
-    def __init__(self, opponent: str = "random", **kwargs: Any) -> None:
+    def __init__(self, opponent: str = "random", hints: bool = False, **kwargs: Any) -> None:
         require_extra("games", "tic-tac-toe", ["pettingzoo", "pygame"])
         from pettingzoo.classic.tictactoe.tictactoe import raw_env
 
-        opponents = "random" if require_choice("opponent", opponent, ("random", "self")) == "random" else None
+        require_choice("opponent", opponent, ("random", "self"))
+        example = _in_words({*"15"}, {*"29"}, require_flag("hints", hints))
         defaults: dict[str, Any] = {
             "rules": RULES,
-            "examples": EXAMPLES,
-            "describe": _describe,
+            "examples": [(f"{example}\nReply with one of: 3, 4, 6, 7, 8.", "7")],
+            "describe": functools.partial(_describe, hints=hints),
             "retries": 0,
-            "opponents": opponents,
+            "forfeit_reward": -1.0,
+            "opponents": "random" if opponent == "random" else None,
         }
         super().__init__(raw_env, range(1, 10), **defaults | kwargs)
 
 
-def _describe(observation: dict[str, Any]) -> str:
+def _describe(observation: dict[str, Any], hints: bool) -> str:
     marks = observation["observation"].reshape(9, 2)
-    own, other = (" ".join(str(at + 1) for at in range(9) if marks[at, side]) or "none" for side in (0, 1))
-    return f"Yours: {own}. Theirs: {other}."
+    own, other = ({str(at + 1) for at in range(9) if marks[at, side]} for side in (0, 1))
+    return _in_words(own, other, hints)
+
+
+def _in_words(own: set[str], other: set[str], hints: bool) -> str:
+    parts = [
+        f"{name}: {' '.join(sorted(each)) or 'none'}." for name, each in (("Yours", own), ("Theirs", other))
+    ]
+    for words, squares in (("You win at", own), ("They win at", other)):
+        missing = {square for line in _LINES if len(line - squares) == 1 for square in line} - own - other
+        if hints and missing:
+            parts.append(f"{words} {' or '.join(sorted(missing))}.")
+    return " ".join(parts)

@@ -1,5 +1,6 @@
 """Bounds for a worker whose graders evaluate what a model wrote. They stop mishaps, and are no sandbox."""
 
+import functools
 import os
 import resource
 import sys
@@ -27,6 +28,11 @@ def confine() -> None:
     sys.addaudithook(_refuse)
 
 
+@functools.cache
+def _is_refused(event: str) -> bool:
+    return event.startswith(_REFUSED)
+
+
 def _refuse(event: str, arguments: tuple[Any, ...]) -> None:
-    if event.startswith(_REFUSED) or (event == "open" and arguments[2] & _WRITING):
+    if _is_refused(event) or (event == "open" and arguments[2] & _WRITING):
         raise PermissionError(f"a grader may not use {event}")

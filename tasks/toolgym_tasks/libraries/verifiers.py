@@ -1,5 +1,6 @@
 """Environments of the `verifiers` library: `SingleTurnEnv`, `ToolEnv` and their kin, up to its 0.3."""
 
+import asyncio
 import contextvars
 import functools
 import inspect
@@ -56,7 +57,7 @@ class VerifiersEnv(DrivenEnv):
     async def drive(self, task: Task, line: Line) -> Any:
         env, failures = self._loaded.env, list[Exception]()
         _reward_failures.set(failures)
-        state = await env.rollout(dict(task), _client_class()(line), "policy", {})
+        state = await env.rollout(dict(task), _client_class()(line), "policy", env.sampling_args)
         try:
             # As in verifiers, a call that cannot be read or run is the model's fault, and is still scored.
             if (error := state.get("error")) and not isinstance(error, _library().ToolError):
@@ -133,7 +134,8 @@ def _watched(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     async def watched(**arguments: Any) -> float:
         try:
-            return float(await result if inspect.isawaitable(result := function(**arguments)) else result)
+            result = await asyncio.to_thread(function, **arguments)  # or it would block all episodes
+            return float(await result if inspect.isawaitable(result) else result)
         except Exception as error:  # noqa: BLE001  the episode raises it
             _reward_failures.get().append(error)
             return 0.0
@@ -152,7 +154,7 @@ def _client_class() -> Any:
             schemas = [
                 {"type": "function", "function": tool.model_dump(exclude={"strict"})} for tool in tools or ()
             ]
-            reply = await self.client.ask(Question([*map(_as_message, prompt)], schemas))
+            reply = await self.client.ask(_as_question(prompt, schemas, sampling_args or {}))
             calls = [{"id": call["id"], **call["function"]} for call in reply.get("tool_calls", ())]
             message = {
                 "content": reply["content"],
@@ -164,6 +166,17 @@ def _client_class() -> Any:
 
     Client.__abstractmethods__ = frozenset()  # the rest serve the `get_response` that this one replaces
     return Client
+
+
+def _as_question(prompt: Any, tools: list[dict[str, Any]], sampling: Mapping[str, Any]) -> Question:
+    stop = sampling.get("stop") or ()
+    return Question(
+        [*map(_as_message, prompt)],
+        tools,
+        (stop,) if isinstance(stop, str) else tuple(stop),
+        sampling.get("max_completion_tokens") or sampling.get("max_tokens"),
+        bool((sampling.get("extra_body") or {}).get("include_stop_str_in_output")),
+    )
 
 
 def _as_message(theirs: Any) -> Message:

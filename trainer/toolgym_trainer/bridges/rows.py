@@ -13,6 +13,7 @@ from typing import Any
 from toolgym import ChatVectorEnv, InputError
 from toolgym.chat.messages import Message, message_text
 from toolgym.errors import require_choice
+from toolgym.games.env import GameEnv
 from toolgym.registry import open_task
 from toolgym.vector.slot import Env
 from toolgym_agent.rendering.plain_tools import tools_in_text
@@ -54,10 +55,11 @@ def export_rows(
     require_choice("layout", layout, LAYOUTS)
     folder = files.require_unused(Path(out))
     with open_splits(task, _with_whole_paths(kwargs or {}), tasks, test_tasks, slots=1) as splits:
-        if splits["train"].envs.task_env.group_verifier or splits["train"].envs.task_env.runs_a_program:
-            raise InputError(
-                f"{task} has a group verifier or a program of its own, which no row can stand for"
-            )
+        env = splits["train"].envs.task_env
+        if env.group_verifier or env.runs_a_program:
+            raise InputError(f"{task} has a group verifier or its own program, which no row can stand for")
+        if layout == "verl" and isinstance(env, GameEnv):
+            raise InputError(f"verl's reward function grades one reply, and {task} is a game of many")
         tables = {
             name: [_row(task, name, split, index, layout) for index in split.indices]
             for name, split in splits.items()

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from itertools import groupby
 from typing import Any
 
+from toolgym import InputError
 from toolgym.background import start_task
 from toolgym_agent import Branch, Budget, Renderer, Sample, SamplingParams, TokenPolicy, Trajectory
 from toolgym_agent.player import Player, all_of, giving_up
@@ -32,7 +33,7 @@ def trl_arguments(
     Args:
         kwargs: The task's arguments.
         tasks: The most training rows. By default all, or 4,096 of a generator.
-        budget: By default, each reply may take TRL's `max_completion_length`.
+        budget: No reply is longer than TRL's `max_completion_length`, whatever this allows.
         slots: The most episodes at a time.
     """
     from datasets import Dataset
@@ -63,6 +64,8 @@ class _Rollouts:
         self._has_warned = False
 
     def __call__(self, prompts: list[str], trainer: Any) -> dict[str, Any]:
+        if trainer.max_completion_length is None:
+            raise InputError("set max_completion_length, which bounds each reply")
         self._calls += 1
         episodes = start_task(self._play(prompts, trainer)).result()
         if not self._has_warned and any(len(episode.branches) > 1 for episode in episodes):
