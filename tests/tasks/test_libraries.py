@@ -87,6 +87,12 @@ def test_a_verifiers_environment_can_be_audited():
     assert audit("toolgym/Verifiers-v0", environment=squares).findings == []
 
 
+def test_a_data_set_with_few_problems_keeps_its_own_size():
+    env = gym.make("toolgym/ReasoningGym-v0", dataset="word_ladder")
+    env.reset(seed=0)
+    assert env.step(env.unwrapped.solution())[1] == 1.0
+
+
 def test_reasoning_gyms_partial_credit_is_kept_only_if_asked_for():
     def reward(partial_credit):
         env = gym.make("toolgym/ReasoningGym-v0", dataset="leg_counting", partial_credit=partial_credit)

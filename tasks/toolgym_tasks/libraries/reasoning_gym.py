@@ -5,6 +5,7 @@ import json
 import random
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from toolgym import ChatEnv, InputError, Task, Verdict
@@ -100,8 +101,10 @@ def _draw(settings: str, rng: random.Random, split: str) -> dict[str, Any]:
 def _dataset(settings: str) -> Any:
     name, config = json.loads(settings)
     require_choice("dataset", name, _library().factory.DATASETS)
-    try:
+    with suppress(AssertionError, TypeError, ValueError):  # some have fewer problems
         return _library().create_dataset(name, **{"seed": 0, "size": _PROBLEMS} | config)
+    try:
+        return _library().create_dataset(name, **{"seed": 0} | config)
     except (AssertionError, TypeError, ValueError) as error:
         raise InputError(f"reasoning-gym refuses the config of {name}: {describe(error)}") from error
 
