@@ -15,7 +15,8 @@ def plain_rendering(text: str) -> str:
     """Text renderings say much by colour alone, so a coloured cell becomes `[R: blue on yellow]`."""
     from rich.text import Text
 
-    styled, pieces, end = Text.from_ansi(text), [], 0
+    styled, end = Text.from_ansi(text), 0
+    pieces: list[str] = []
     for span in styled.spans:
         style: Any = span.style
         colours = (("", style.color), ("on ", style.bgcolor))
