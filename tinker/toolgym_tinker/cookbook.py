@@ -2,6 +2,7 @@
 
 import atexit
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -58,9 +59,8 @@ class TaskDatasetBuilder(rl.RLDatasetBuilder):
         plan = stack.enter_context(plan_tasks(recipe))
         (source,), context = plan.sources, pretrained.context_length
         policy = TokenPolicy(_Completing(), pretrained.renderer(self.template_kwargs), context_length=context)
-        budget = Budget(
-            max_reply_tokens=context, max_turns=self.max_turns
-        )  # the cookbook's max_tokens limits it
+        # The cookbook's own max_tokens limits a reply.
+        budget = Budget(max_reply_tokens=context, max_turns=self.max_turns)
         trainer, tester = (Player(envs, policy, budget) for envs in (source.train_envs, source.eval_envs))
         draws = (plan.draw(number) for number in range(self.batches * self.batch_size))
         groups = [
@@ -73,17 +73,30 @@ class TaskDatasetBuilder(rl.RLDatasetBuilder):
         return _Dataset(groups, self.batch_size), _Dataset(tests, len(tests))
 
 
-_completer: ContextVar[TokenCompleter] = ContextVar(
-    "completer"
-)  # groups share a player, and each brings its own
+class _Samples:
+    """One group's completer, and the id of each sample, without which the default loss refuses to train."""
+
+    def __init__(self, complete: TokenCompleter) -> None:
+        self._complete = complete
+        self._ids: dict[int, list[str | None]] = defaultdict(list)
+
+    async def draw(self, prompt: Sequence[int], params: SamplingParams) -> Sample:
+        found = await self._complete(
+            tinker.ModelInput.from_ints([*prompt]), sorted(params.stop_tokens), max_tokens=params.max_tokens
+        )
+        self._ids[hash((tuple(prompt), *found.tokens))].append(found.sequence_id)
+        return Sample(found.tokens, found.logprobs, [0] * len(found.tokens), found.stop_reason == "length")
+
+    def take_id(self, prompt: Sequence[int], tokens: Sequence[int]) -> str | None:
+        return self._ids[hash((tuple(prompt), *tokens))].pop()
+
+
+_samples: ContextVar[_Samples] = ContextVar("samples")  # groups share a player, and each brings its own
 
 
 class _Completing:
     async def sample(self, prompt: Sequence[int], params: SamplingParams) -> Sample:
-        found = await _completer.get()(
-            tinker.ModelInput.from_ints([*prompt]), sorted(params.stop_tokens), max_tokens=params.max_tokens
-        )
-        return Sample(found.tokens, found.logprobs, [0] * len(found.tokens), found.stop_reason == "length")
+        return await _samples.get().draw(prompt, params)
 
 
 @dataclass
@@ -97,13 +110,13 @@ class _Group(rl.RolloutLoop):
 
     async def run(self, policy: TokenCompleter) -> rl.TrajectoryGroup:
         """An unscored episode is left out, and counted among the cookbook's rollout errors."""
-        _completer.set(policy)
+        _samples.set(samples := _Samples(policy))
         episodes = await self.player.play_group(self.index, group=self.group, size=self.size, seed=self.seed)
         scored = [episode for episode in episodes if episode.reward is not None]
         if not scored and (failure := self.player.last_failure):
             raise giving_up("every episode of a group", failure) from failure
         return rl.TrajectoryGroup(
-            [_trajectory(episode) for episode in scored],
+            [_trajectory(episode, samples) for episode in scored],
             [0.0] * len(scored),
             [{**episode.parts, "tool_calls": episode.tool_calls} for episode in scored],
             [rl.RolloutError("InfrastructureError", each.reason) for each in episodes if each.reward is None],
@@ -113,19 +126,22 @@ class _Group(rl.RolloutLoop):
         return [self.task.replace("/", "-")]
 
 
-def _trajectory(episode: Trajectory) -> rl.Trajectory:
+def _trajectory(episode: Trajectory, samples: _Samples) -> rl.Trajectory:
     transitions = {}
     for branch in episode.branches:
         for turn, places in itertools.groupby(range(len(branch.turns)), branch.turns.__getitem__):
             span = slice((own := [*places])[0], own[-1] + 1)
             positions, is_last = branch.positions[span], turn == len(episode.rewards) - 1
+            prompt, tokens = branch.tokens[: positions[0]], [branch.tokens[each] for each in positions]
             said = TokensWithLogprobs(
-                [branch.tokens[position] for position in positions],
+                tokens,
                 branch.logprobs[span],
                 "length" if is_last and episode.cut_off else "stop",
+                sequence_id=samples.take_id(prompt, tokens),
             )
-            prompt = tinker.ModelInput.from_ints(branch.tokens[: positions[0]])
-            transitions[turn] = rl.Transition(prompt, said, episode.rewards[turn], is_last)
+            transitions[turn] = rl.Transition(
+                tinker.ModelInput.from_ints(prompt), said, episode.rewards[turn], is_last
+            )
     in_order = [transitions[turn] for turn in sorted(transitions)]
     return rl.Trajectory(in_order, tinker.ModelInput.empty(), str(episode.stop))
 
