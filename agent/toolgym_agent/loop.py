@@ -5,8 +5,7 @@ import dataclasses
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +14,7 @@ from toolgym.chat.calls import read_calls
 from toolgym.chat.client import RequestRefusedError
 from toolgym.chat.messages import Action, Message
 from toolgym.errors import InfrastructureError, InputError, describe
+from toolgym.vector.slot import StepResult
 from toolgym.verdict import finite_reward
 from toolgym_agent.budget import Budget
 from toolgym_agent.policies.base import Policy, Reply
@@ -37,16 +37,6 @@ class _EpisodeError(Exception):
 
     def __init__(self, cause: Exception) -> None:
         self.cause = cause
-
-
-@contextmanager
-def _failing_the_episode(*kinds: type[Exception], unless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
-    try:
-        yield
-    except unless:
-        raise
-    except kinds as error:
-        raise _EpisodeError(error) from error
 
 
 @dataclass
@@ -125,9 +115,13 @@ class EpisodeLoop:
 
     async def _attempt(self, slot: int, play: _Play) -> StopReason:
         limits = {"max_seconds": self.budget.max_seconds} if self._env_keeps_time else {}
-        with _failing_the_episode(Exception, unless=InputError):
-            options = {"index": play.job.index, **limits}
+        options = {"index": play.job.index, **limits}
+        try:
             play.hear(*await self.envs.reset_slot(slot, seed=play.seed, options=options))
+        except InputError:
+            raise
+        except Exception as error:
+            raise _EpisodeError(error) from error
         while not (stop := await self._turn(slot, play)):
             pass
         if stop in FORFEITS:
@@ -136,8 +130,10 @@ class EpisodeLoop:
 
     async def _turn(self, slot: int, play: _Play) -> StopReason | None:
         speaker, job = play.speaker, play.job
-        with _failing_the_episode(InfrastructureError, RequestRefusedError):
+        try:
             reply = await self._ask(play, derive_seed(job.seed, job.group, job.member, play.turns))
+        except (InfrastructureError, RequestRefusedError) as error:
+            raise _EpisodeError(error) from error
         if reply.action is None:
             return reply.stop or StopReason.TURN_LIMIT
         goes_on = not reply.stop or (reply.stop is StopReason.REPLY_LIMIT and self._env_hears_cut_off)
@@ -145,12 +141,14 @@ class EpisodeLoop:
         if "state" in play.info and speaker.episode.seat:
             speaker.episode.states.append(play.info["state"])
         play.turns += 1
-        play.pay({speaker.episode.seat: 0.0})
+        speaker.episode.rewards[-1] += play.early_rewards.pop(speaker.episode.seat, 0.0)
         if not goes_on:
             speaker.episode.cut_off = True
             return reply.stop
-        with _failing_the_episode(Exception):
+        try:
             return await self._step(slot, play, message if reply.stop else reply.action)
+        except Exception as error:
+            raise _EpisodeError(error) from error
 
     async def _ask(self, play: _Play, seed: int) -> Reply:
         """A reply that is cut off names the limit that was the tightest."""
@@ -168,13 +166,10 @@ class EpisodeLoop:
 
     async def _step(self, slot: int, play: _Play, action: Action) -> StopReason | None:
         budget, episode, started = self.budget, play.speaker.episode, time.monotonic()
-        try:
-            async with asyncio.timeout(self._seconds_for(play)) as deadline:
-                observation, reward, terminated, truncated, info = await self.envs.step_slot(slot, action)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
+        step, seconds = self.envs.step_slot(slot, action), self._seconds_for(play)
+        if not (result := await (step if seconds is None else _within(seconds, step))):
             return StopReason.TIME_LIMIT
+        observation, reward, terminated, truncated, info = result
         play.env_seconds += time.monotonic() - started
         play.pay({**(info.get("rewards", {}) if episode.seat else {}), episode.seat: float(reward)})
         episode.tool_calls += int(info.get("tool_calls", 0))
@@ -196,3 +191,13 @@ class EpisodeLoop:
             return None
         calls_tools = play.speaker.thread.tools and read_calls(play.speaker.episode.messages[-1])
         return self.budget.max_seconds - play.env_seconds if calls_tools else None
+
+
+async def _within(seconds: float, step: Awaitable[StepResult]) -> StepResult | None:
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            return await step
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+    return None

@@ -1,6 +1,7 @@
 """Playing groups of episodes on the slots of one vector env, each slot at its own pace."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -40,7 +41,7 @@ class Player:
         self._on_episode = on_episode or (lambda episode: None)
         self._failures_in_a_row = 0
         self._free_slots = list(reversed(range(envs.num_envs)))
-        self._turnstile = asyncio.Semaphore(envs.num_envs)
+        self._waiting: deque[asyncio.Future[int]] = deque()
         self._scores_groups = getattr(envs.envs[0].unwrapped, "group_verifier", None) is not None
 
     async def play_group(self, index: int, *, group: int, size: int, seed: int) -> list[Trajectory]:
@@ -54,15 +55,31 @@ class Player:
         return episodes
 
     async def _play(self, job: Job) -> tuple[list[Trajectory], Exception | None]:
-        async with self._turnstile:
-            slot = self._free_slots.pop()
-            try:
-                seats, failure = await self._loop.play(slot, job)
-            finally:
-                self._free_slots.append(slot)
+        slot = self._free_slots.pop() if self._free_slots else await self._wait_for_a_slot()
+        try:
+            seats, failure = await self._loop.play(slot, job)
             if not self._scores_groups:
                 self._report(seats, failure)
+        finally:
+            self._pass_on(slot)
         return seats, failure
+
+    async def _wait_for_a_slot(self) -> int:
+        """asyncio's semaphore would search all who wait, at each release."""
+        self._waiting.append(turn := asyncio.get_running_loop().create_future())
+        try:
+            return await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self._pass_on(turn.result())
+            raise
+
+    def _pass_on(self, slot: int) -> None:
+        while self._waiting:
+            if not (turn := self._waiting.popleft()).done():
+                turn.set_result(slot)
+                return
+        self._free_slots.append(slot)
 
     def _report(self, seats: list[Trajectory], failure: Exception | None) -> None:
         for episode in seats:

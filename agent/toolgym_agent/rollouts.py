@@ -1,8 +1,10 @@
 """Playing a list of tasks to its end."""
 
+import gc
 import logging
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from toolgym import ChatVectorEnv
 from toolgym.errors import InputError, require_count
@@ -14,6 +16,7 @@ from toolgym_agent.trajectory import StopReason, Trajectory
 logger = logging.getLogger(__name__)
 
 _MIN_FAILURES_IN_A_ROW = 16
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _in_use: weakref.WeakSet[ChatVectorEnv] = weakref.WeakSet()
 
 
@@ -62,7 +65,8 @@ async def rollout(
         raise InputError("another rollout is using this vector env; give each its own")
     _in_use.add(envs)
     try:
-        await all_of(drive() for _ in range(min(envs.num_envs, len(indices))))
+        with _fewer_collections():
+            await all_of(drive() for _ in range(min(envs.num_envs, len(indices))))
     finally:
         _in_use.remove(envs)
     episodes = [episode for group in range(len(indices)) for episode in groups[group]]
@@ -71,3 +75,17 @@ async def rollout(
             "%d of %d episodes failed and have no score: %s", len(failed), len(episodes), failed[0].reason
         )
     return episodes
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Episodes in flight are many objects that live on, which Python would search again and again."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _OBJECTS_BETWEEN_COLLECTIONS:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

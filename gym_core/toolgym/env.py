@@ -21,6 +21,7 @@ from toolgym.tools.toolbox import Toolbox
 from toolgym.verdict import GroupVerifier, Verdict, Verifier, finite_reward, run_verifier
 
 GENERATED_INDICES = 2**31
+_REPLIES = ReplySpace()
 
 
 @dataclass(frozen=True)
@@ -303,7 +304,7 @@ def _opening(task: Task) -> str | list[Message]:
 
 
 def _as_message(action: Action) -> Message:
-    if action not in ReplySpace():
+    if action not in _REPLIES:
         raise InputError(f"an action is text or an assistant message, not {action!r:.80}")
     message = {"role": "assistant", "content": action} if isinstance(action, str) else dict(action)
     message["content"] = well_formed(message.get("content") or "")

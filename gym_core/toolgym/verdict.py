@@ -16,6 +16,8 @@ from toolgym.chat.messages import Message
 from toolgym.data.task import Task
 from toolgym.errors import InfrastructureError, ToolgymError, describe
 
+_NUMBERS = float, int, np.bool_, numbers.Real  # the last is slow to check
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -74,6 +76,6 @@ def _checked(result: Any, task: Task) -> Verdict:
 
 
 def finite_reward(score: object, origin: str) -> float:
-    if not isinstance(score, numbers.Real | np.bool_) or not math.isfinite(score):
+    if not isinstance(score, _NUMBERS) or not math.isfinite(score):
         raise InfrastructureError(f"the score for {origin} must be a finite number, not {score!r:.80}")
     return float(score)

@@ -1,14 +1,18 @@
 import asyncio
+import gc
 import math
 from collections import Counter
+from contextlib import closing
 
 import gymnasium as gym
 import pytest
 
+from scripted import Says
 from support import call
 from toolgym import InfrastructureError, InputError
-from toolgym_agent import Reply, StopReason, Trajectory, load_episodes, rollout, score
+from toolgym_agent import Budget, Reply, StopReason, Trajectory, load_episodes, rollout, score
 from toolgym_agent.episodes import write_episodes
+from toolgym_agent.player import Player
 from toolgym_agent.scores import pass_at_k, wilson_interval
 from toolgym_agent.trajectory import Branch
 
@@ -196,3 +200,29 @@ def test_saved_episodes_load_as_they_were(tmp_path):
     path.write_text('{"format": 2}')
     with pytest.raises(InputError, match="line 1 has format 2"):
         load_episodes(path)
+
+
+async def test_thousands_of_episodes_are_in_flight_at_once_and_the_collector_is_left_as_it_was():
+    everybody, before = asyncio.Barrier(4096), gc.get_threshold()
+
+    class Waits:
+        async def reply(self, episode, *, max_tokens, seed):
+            await everybody.wait()
+            return Reply(str(3 - len(episode.rewards)))
+
+    with closing(gym.make_vec("test/Countdown-v0", 4096)) as envs:
+        episodes = await asyncio.wait_for(rollout(envs, Waits(), [0] * 512, group_size=8), 300)
+    assert ([each.reward for each in episodes], gc.get_threshold()) == ([3.0] * 4096, before)
+
+
+async def test_a_cancelled_group_loses_no_slot():
+    counts = Says(lambda episode: str(3 - len(episode.rewards)))
+    with closing(gym.make_vec("test/Countdown-v0", 2)) as envs:
+        player = Player(envs, counts, Budget())
+        for delay in range(40):
+            playing = asyncio.create_task(player.play_group(0, group=0, size=6, seed=0))
+            await asyncio.sleep(delay / 10_000)
+            playing.cancel()
+            await asyncio.gather(playing, return_exceptions=True)
+            assert sorted(player._free_slots) == [0, 1]
+        assert [each.reward for each in await player.play_group(0, group=0, size=6, seed=0)] == [3.0] * 6

@@ -5,8 +5,8 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent import futures
 from typing import Any, TypeVar
 
 import gymnasium as gym
@@ -22,7 +22,7 @@ from toolgym.env import ChatEnv
 from toolgym.errors import InfrastructureError, InputError, require_count, require_seconds
 from toolgym.games.tables import is_game
 from toolgym.vector.slot import Env, ResetResult, Slot, StepResult
-from toolgym.vector.threads import SlotThreads
+from toolgym.vector.threads import Call, SlotThreads
 
 T = TypeVar("T")
 Observations = tuple[list[Message], ...]
@@ -170,25 +170,24 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
         return SlotThreads(min(self._max_threads, self.num_envs))
 
     async def _in_time(self, slot: int, work: Callable[[], T]) -> T:
-        call = self._pool.submit(work)
+        call, ended = self._pool.start(work)
         try:
-            async with asyncio.timeout(self._slot_timeout) as deadline:
-                return await asyncio.wrap_future(call)
+            await (ended if self._slot_timeout is None else asyncio.wait_for(ended, self._slot_timeout))
         except TimeoutError:
-            if not deadline.expired():
-                raise
-            self._leave_behind(slot, call)
+            self._abandon(slot, call)
             raise InfrastructureError(f"the env did not answer within {self._slot_timeout:g} s") from None
         except asyncio.CancelledError:
-            if call.running():
-                self._leave_behind(slot, call)
+            self._abandon(slot, call)
             raise
+        return call.result()
 
-    def _leave_behind(self, slot: int, call: futures.Future[T]) -> None:
-        busy, self._slots[slot] = self._slots[slot], self._slots[slot].successor()
-        self._left_behind.add(busy)
-        call.add_done_callback(lambda _: self._close_late(busy))
-        self._pool.replace_thread_of(call)
+    def _abandon(self, slot: int, call: Call[T]) -> None:
+        self._left_behind.add(busy := self._slots[slot])
+        if not call.abandon(lambda: self._close_late(busy)):
+            self._left_behind.remove(busy)
+            return
+        self._slots[slot] = busy.successor()
+        self._pool.add_thread()
         if isinstance(env := busy.env.unwrapped, ChatEnv):
             env.interrupt()
 
@@ -210,9 +209,11 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
         return observation, reward, terminated, truncated, info
 
     def _in_parallel(self, work: Callable[[int], T], slots: Iterable[int]) -> list[T]:
-        running = [self._pool.submit(functools.partial(work, slot)) for slot in slots]
-        futures.wait(running)
-        return [future.result() for future in running]
+        ended = threading.Semaphore(0)
+        calls = [self._pool.submit(functools.partial(work, slot), ended.release) for slot in slots]
+        for _ in calls:
+            ended.acquire()
+        return [call.result() for call in calls]
 
     def _one_each(self, name: str, values: Sequence[T]) -> Sequence[T]:
         if isinstance(values, str) or len(values) != self.num_envs:
@@ -221,9 +222,8 @@ class ChatVectorEnv(VectorEnv[Observations, Sequence[Action], Any]):
 
 
 def _make_env(spec: EnvSpec, kwargs: dict[str, Any], wrappers: list[Callable[[Env], Env]]) -> Env:
-    games = {
-        key: copy.deepcopy(value) for key, value in kwargs.items() if is_game(value)
-    }  # one for each slot
+    # Each slot needs a game of its own.
+    games = {key: copy.deepcopy(value) for key, value in kwargs.items() if is_game(value)}
     env = gym.make(spec, **kwargs | games)
     for wrap in wrappers:
         env = wrap(env)
