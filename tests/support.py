@@ -95,6 +95,7 @@ ARCHITECTURES = {
     "qwen2": {**_DECODER, "tie_word_embeddings": True},
     "qwen3": {**_DECODER, "head_dim": 16},
     "gpt2": _SHAPE,
+    "granite": {**_DECODER, "logits_scaling": 4.0},
     "qwen3_for_vllm": {**_DECODER, "head_dim": 32, "tie_word_embeddings": True},
     "mistral": {**_DECODER, "sliding_window": 6},
     "gemma2": {**_DECODER, "head_dim": 8},

@@ -29,7 +29,7 @@ async def open_on(tiny_model, request):
         kwargs = {"device": request.param, "bfloat16": False, **kwargs}
         if name == "fsdp":
             kwargs = {"ranks": 2, **kwargs}
-            kwargs["device"] = "cpu" if kwargs["ranks"] > 2 else request.param
+            kwargs["device"] = "cpu" if kwargs["ranks"] > 2 else kwargs["device"]
         backends.append(make_backend(name, tiny_model(architecture), kwargs))
         return backends[-1]
 
@@ -188,7 +188,8 @@ def test_every_datum_is_in_one_pass_and_every_rank_has_a_pass_in_each_round(seed
     rounds = plan_passes(data, limit, ranks)
     assert {len(passes) for passes in rounds} == {ranks}
     assert sorted(flat(each.numbers for each in flat(rounds))) == [*range(len(data))]
-    assert len(rounds) == math.ceil(len(plan_passes(data, limit)) / ranks)
+    alone = len(plan_passes(data, limit))  # one rank takes up to twice the fewest, to cut between groups
+    assert alone / 2 / ranks <= len(rounds) <= math.ceil(alone / ranks)
     for each in flat(rounds):
         read = [tuple(data[number].tokens[: max(data[number].positions)]) for number in each.numbers]
         assert each.size == len({tokens[:end] for tokens in read for end in range(1, len(tokens) + 1)})
@@ -199,3 +200,13 @@ def test_ranks_get_like_shares_of_the_distinct_tokens():
     groups = [Datum([group] * 50 + [member] * 11, [60]) for group in range(8) for member in range(10, 14)]
     (passes,) = plan_passes(groups, 4096, 4)
     assert [each.size for each in passes] == [2 * (50 + 4 * 10)] * 4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+async def test_one_rank_on_nccl_has_the_gradients_of_one_process(open_on, tmp_path):
+    results = []
+    for name, kwargs in (("fsdp", {"ranks": 1}), ("local", {"plain": True})):
+        model = await open_on(name, device="cuda", **kwargs).open()
+        await model.forward_backward(family(count=120, longest=500), "ppo")
+        results.append((await step_and_read_gradients(model, tmp_path))[1])
+    assert_alike(*results, share=1e-3)

@@ -14,6 +14,7 @@ from learning import assert_alike, family, flat
 from toolgym import InfrastructureError, InputError
 from toolgym_agent import SamplingParams
 from toolgym_trainer import AdamParams, Datum, LoraParams
+from toolgym_trainer.local.passes import plan_passes
 from toolgym_trainer.local.weights import load_module
 from toolgym_trainer.losses import cross_entropy, importance_sampling, ppo
 
@@ -292,3 +293,10 @@ def test_losses_match_numbers_worked_by_hand():
     loss.backward()
     assert loss.item() == pytest.approx(-(1.2 * 2 - 1.5 + 1 - 0.8))
     assert current.grad.tolist() == pytest.approx([0, 1.5, -1, 0])
+
+
+def test_passes_are_cut_between_groups_so_that_no_prompt_is_computed_twice():
+    data = [Datum([prompt] * 100 + [member] * 31, [130]) for prompt in range(10, 15) for member in range(8)]
+    passes = [each for (each,) in plan_passes(data, 1000)]
+    assert [each.size for each in passes] == [680, 680, 340]
+    assert sorted(number for each in passes for number in each.numbers) == [*range(40)]

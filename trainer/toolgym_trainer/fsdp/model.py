@@ -9,7 +9,8 @@ from toolgym_agent import Sample, SamplingParams
 from toolgym_trainer.backend import Datum
 from toolgym_trainer.fsdp.ranks import Ranks
 from toolgym_trainer.local.model import LocalModel
-from toolgym_trainer.local.passes import Objective, PassOutput
+from toolgym_trainer.local.passes import PassOutput
+from toolgym_trainer.local.scoring import Objective
 from toolgym_trainer.local.trainable import Layout, TrainableModel
 from toolgym_trainer.pretrained import Pretrained
 

@@ -14,11 +14,13 @@ from torch.distributed.tensor import DTensor
 
 from toolgym.errors import ToolgymError, describe
 from toolgym_trainer.backend import AdamParams, Datum, LoraParams
+from toolgym_trainer.local import kernels
 from toolgym_trainer.local.base import PLAIN_ON_REQUEST, Base
 from toolgym_trainer.local.learner import Learner
 from toolgym_trainer.local.network import Network
 from toolgym_trainer.local.options import Options
-from toolgym_trainer.local.passes import Objective, PassOutput
+from toolgym_trainer.local.passes import PassOutput
+from toolgym_trainer.local.scoring import Objective
 from toolgym_trainer.local.self_check import Fit, check_tuned_path
 from toolgym_trainer.local.weights import load_module
 
@@ -71,6 +73,8 @@ class Rank:
             fits = [check_tuned_path(Network(module, torch.device("cpu"), bfloat16=False))]
         dist.broadcast_object_list(fits)
         network = Network(module, self._device, options.bfloat16_on(self._device))
+        if not fits[0].obstacle:
+            kernels.speed_up(network, fits[0])
         if options.activation_checkpointing:
             network.checkpoint_activations()
         _shard(network, offload)
@@ -80,8 +84,7 @@ class Rank:
     def open(self, number: int, lora: LoraParams | None, value_head: bool) -> int:
         base = self._bases[number]
         place = {"rank": dist.get_rank(), "ranks": dist.get_world_size()}
-        plain = bool(base.fit.obstacle)
-        learner = Learner(base.network, base.open(lora), plain=plain, value_head=value_head, **place)
+        learner = Learner(base.network, base.open(lora), fit=base.fit, value_head=value_head, **place)
         self._learners[opened := next(self._numbers)] = learner
         return opened
 

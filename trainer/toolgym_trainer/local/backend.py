@@ -8,6 +8,7 @@ import torch
 
 from toolgym.errors import InfrastructureError, InputError, require_count
 from toolgym_trainer.backend import LoraParams
+from toolgym_trainer.local import kernels
 from toolgym_trainer.local.base import PLAIN_ON_REQUEST, Base, warn_of_plain_path
 from toolgym_trainer.local.engine import Engine, PlainEngine, TreeEngine
 from toolgym_trainer.local.learner import Learner
@@ -96,25 +97,26 @@ class LocalBackend:
         network = Network(load_module(name).to(self._device), self._device, self._bfloat16)
         fit = PLAIN_ON_REQUEST if self.options.plain else check_tuned_path(network)
         warn_of_plain_path(name, fit)
+        on_gpu, cache_tokens = self._device.type == "cuda", self._cache_tokens
+        if fit.obstacle:
+            engine: Engine = PlainEngine(network, self._thread)
+        else:
+            kernels.speed_up(network, fit)
+            make = kernels.make_engine if on_gpu else TreeEngine
+            engine = make(network, self._thread, cache_tokens or self._default_cache_tokens(fit))
         if self.options.activation_checkpointing:
             network.checkpoint_activations()
-        return pretrained, Base(name, network, fit)
+        self._engines[base := Base(name, network, fit)] = engine
+        return pretrained, base
 
     def _open(
         self, pretrained: Pretrained, base: Base, lora: LoraParams | None, value_head: bool
     ) -> LocalModel:
-        network, plain = base.network, bool(base.fit.obstacle)
-        learner = Learner(network, base.open(lora), plain=plain, value_head=value_head)
-        if base not in self._engines:
-            self._engines[base] = (
-                PlainEngine(network, self._thread)
-                if plain
-                else TreeEngine(
-                    network, self._thread, self._cache_tokens or self._default_cache_tokens(base.fit)
-                )
-            )
-        layout = Layout(None if plain else self.options.pass_tokens_on(self._device.type), value_head)
-        return LocalModel(pretrained, layout, learner, self._engines[base], self._thread)
+        learner = Learner(base.network, base.open(lora), fit=base.fit, value_head=value_head)
+        pass_tokens = None if base.fit.obstacle else self.options.pass_tokens_on(self._device.type)
+        return LocalModel(
+            pretrained, Layout(pass_tokens, value_head), learner, self._engines[base], self._thread
+        )
 
     def _default_cache_tokens(self, fit: Fit) -> int:
         on_gpu = self._device.type == "cuda"

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+Layers = list[list[Tensor]]  # keys and values
+
 
 class PrefixCache:
     """A trie of tokens under each root. Sequences hold their paths; other slots stay while there is room."""
@@ -17,7 +19,7 @@ class PrefixCache:
         self._holders: Counter[int] = Counter()
         # Oldest first. A parent is held whenever its child is, so it is never reused before its child.
         self._released: OrderedDict[int, None] = OrderedDict()
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self._layers: Layers = []
 
     @property
     def held(self) -> int:
@@ -56,11 +58,19 @@ class PrefixCache:
 
     def store(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Write a layer's (rows, heads, width) keys and values, and return those of every slot."""
-        keys, values = self._layers.get(layer) or (key[:0], value[:0])
-        if len(keys) < (needed := len(self._edges)):
-            size = max(needed, min(2 * needed, self.capacity))
-            keys, values = self._layers[layer] = _grown(keys, size), _grown(values, size)
+        if layer == len(self._layers):
+            self._layers.append([key[:0], value[:0]])
+        keys, values = self._with_room(layer)
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+    def layers(self) -> Layers:
+        return [*map(self._with_room, range(len(self._layers)))]
+
+    def _with_room(self, layer: int) -> list[Tensor]:
+        if len(self._layers[layer][0]) < (needed := len(self._edges)):
+            size = max(needed, min(2 * needed, self.capacity))
+            self._layers[layer] = [_grown(each, size) for each in self._layers[layer]]
+        return self._layers[layer]
 
     def _add(self, edge: tuple[int, int]) -> None:
         if len(self._edges) >= self.capacity and self._released:

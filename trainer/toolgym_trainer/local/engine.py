@@ -12,12 +12,14 @@ from torch import Tensor
 
 from toolgym_trainer.local.adapters import Adapter, Share
 from toolgym_trainer.local.cache import PrefixCache
+from toolgym_trainer.local.lanes import Lanes
 from toolgym_trainer.local.network import Network
 from toolgym_trainer.local.request import Request, Source, sample_next
 from toolgym_trainer.local.tree import Run, TreeBatch
 
 MAX_RUNNING = 256
-_MAX_NEW_PROMPT_TOKENS = 2048  # in one step; a single longer prompt is still read whole
+_MAX_NEW_PROMPT_TOKENS = {"cpu": 2048, "cuda": 8192}  # in one step; a longer prompt is still read whole
+_BURST_TOKENS = 16
 
 
 class Engine(ABC):
@@ -41,11 +43,10 @@ class Engine(ABC):
 
     @torch.inference_mode()
     def step(self) -> None:
-        """Give each running request one more token. A failure goes to those requests."""
+        """Give each running request a token or more. A failure goes to those requests."""
         try:
             self._retire()
-            if (logits := self._next_logits()) is not None:
-                sample_next(self.running, logits)
+            self._advance()
             self._retire()
         except Exception as error:  # noqa: BLE001  their callers raise it
             for request in self.running:
@@ -63,6 +64,10 @@ class Engine(ABC):
 
     def drop_cache(self) -> None:
         self._send_back(self.running)
+
+    def _advance(self) -> None:
+        if (logits := self._next_logits()) is not None:
+            sample_next(self.running, logits)
 
     def _send_back(self, requests: list[Request]) -> None:
         for request in requests:
@@ -127,6 +132,7 @@ class TreeEngine(Engine):
     def __init__(self, network: Network, thread: Executor, cache_tokens: int) -> None:
         super().__init__(network, thread)
         self._cache = PrefixCache(cache_tokens)
+        self._max_new_prompt_tokens = _MAX_NEW_PROMPT_TOKENS[network.device.type]
 
     def drop_cache(self) -> None:
         super().drop_cache()
@@ -180,19 +186,57 @@ class TreeEngine(Engine):
         return self._cache.extend(request.source.root, request.path, request.tokens)
 
     def _admit(self, fresh: dict[Request, int]) -> None:
-        """Start only what can finish within the cache, so that no request is ever pushed out."""
         promised = sum(request.remaining for request in self.running)
         prompt_tokens = 0
-        while self.waiting and len(self.running) < MAX_RUNNING and prompt_tokens < _MAX_NEW_PROMPT_TOKENS:
-            request = self.waiting[0]
-            if request.future.done():
-                self.waiting.popleft()
-                continue
-            held = self._cache.held_prefix(request.source.root, request.tokens)
-            needed = len(request.tokens) - held + request.remaining
-            if self.running and self._cache.held + promised + needed > self._cache.capacity:
-                return
-            self.running.append(self.waiting.popleft())
+        while prompt_tokens < self._max_new_prompt_tokens and self._may_admit(promised):
+            self.running.append(request := self.waiting.popleft())
             fresh[request] = self._extend(request)
             prompt_tokens += fresh[request]
             promised += request.remaining
+
+    def _may_admit(self, promised: int) -> bool:
+        """Start only what can finish within the cache, so that no request is ever pushed out."""
+        while self.waiting and self.waiting[0].future.done():
+            self.waiting.popleft()
+        if not self.waiting or len(self.running) >= MAX_RUNNING:
+            return False
+        request = self.waiting[0]
+        held = self._cache.held_prefix(request.source.root, request.tokens)
+        needed = len(request.tokens) - held + request.remaining
+        return not self.running or self._cache.held + promised + needed <= self._cache.capacity
+
+
+class LaneEngine(TreeEngine):
+    """While no prompt is to be read, it decodes in lanes, several tokens at a time."""
+
+    def __init__(self, network: Network, thread: Executor, cache_tokens: int, lanes: Lanes) -> None:
+        super().__init__(network, thread, cache_tokens)
+        self._lanes = lanes
+
+    def _release(self, request: Request) -> None:
+        super()._release(request)
+        self._lanes.release(request)
+
+    def _advance(self) -> None:
+        running = self.running
+        if not self._fits_lanes() or self._may_admit(sum(request.remaining for request in running)):
+            super()._advance()
+            return
+        count = min(_BURST_TOKENS, *(request.remaining for request in running))
+        self.tokens_computed += count * len(running)
+        fresh = {}
+        for request, drawn in zip(
+            running, self._lanes.decode(running, self._cache.layers(), count), strict=True
+        ):
+            for token, logprob in drawn:
+                if not request.future.done():
+                    request.append(token, logprob)
+            fresh[request] = self._cache.extend(request.source.root, request.path, request.tokens[:-1])
+        self._lanes.write_back(fresh, self._cache.layers())
+
+    def _fits_lanes(self) -> bool:
+        return (
+            len({request.source for request in self.running}) == 1
+            and not any(request.params.top_k or request.params.top_p < 1 for request in self.running)
+            and self._lanes.have_room(self.running)
+        )

@@ -1,5 +1,6 @@
 """Scoring data and stepping one set of weights: the same code on one device and on each of many ranks."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,10 +10,12 @@ from torch import Tensor
 
 from toolgym.errors import InputError
 from toolgym_trainer.backend import AdamParams, Datum
+from toolgym_trainer.local import scoring
 from toolgym_trainer.local.network import Network
 from toolgym_trainer.local.optimizer import Optimizer
-from toolgym_trainer.local.passes import Objective, PassOutput
-from toolgym_trainer.local.scoring import plain_logprobs, tree_logprobs
+from toolgym_trainer.local.passes import PassOutput
+from toolgym_trainer.local.scoring import Objective
+from toolgym_trainer.local.self_check import Fit
 from toolgym_trainer.local.shards import assign, gathered
 from toolgym_trainer.local.value_head import ValueHead
 from toolgym_trainer.local.weights import Weights
@@ -34,14 +37,16 @@ class Learner:
         network: Network,
         weights: Weights,
         *,
-        plain: bool,
+        fit: Fit,
         value_head: bool,
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
         self.weights = weights
         self._network = network
-        self._score = plain_logprobs if plain else tree_logprobs
+        chunk_rows = max(scoring.MAX_LOGITS // network.vocabulary_size, 1) if fit.ends_in_its_head else None
+        on_trees = functools.partial(scoring.tree_logprobs, chunk_rows=chunk_rows)
+        self._score = scoring.plain_logprobs if fit.obstacle else on_trees
         self._value_head = ValueHead(network.state_width, network.device) if value_head else None
         self._head_parameters = self._value_head.parameters if self._value_head else {}
         self.optimizer = Optimizer(weights.parameters, self._head_parameters)
@@ -55,11 +60,9 @@ class Learner:
         scored = data or [_FILLER]
         sizes = [len(datum.positions) for datum in scored]
         with torch.set_grad_enabled(objective.loss is not None), self._network.final_states() as states:
-            scores = self._score(self._network, scored, objective.temperature)
-            logprobs, head = scores.of_targets(scored), self._value_head
-            values = head(states[0][scores.state_rows]) if head else torch.zeros_like(logprobs)
-            alternatives = scores.alternatives(*objective.alternatives) if objective.alternatives else None
-            del scores  # the backward pass frees it sooner
+            scores = self._score(self._network, scored, objective)
+            logprobs, head = scores.logprobs, self._value_head
+            values = head(torch.cat(states)[scores.state_rows]) if head else torch.zeros_like(logprobs)
             outputs = list(zip(data, logprobs.split(sizes), values.split(sizes), strict=False))
             loss = 0 * (logprobs.sum() + values.sum())  # so that every rank has every gradient
             if objective.loss is not None:
@@ -69,7 +72,7 @@ class Learner:
             loss.item(),
             [each.tolist() for _, each, _ in outputs],
             [each.tolist() for _, _, each in outputs],
-            alternatives,
+            scores.alternatives,
         )
 
     def step(self, adam: AdamParams) -> float:

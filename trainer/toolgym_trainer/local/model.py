@@ -12,9 +12,9 @@ from toolgym_agent import Sample, SamplingParams
 from toolgym_trainer.backend import Datum
 from toolgym_trainer.local.engine import Engine
 from toolgym_trainer.local.learner import Learner
-from toolgym_trainer.local.passes import Objective, PassOutput
+from toolgym_trainer.local.passes import PassOutput
 from toolgym_trainer.local.request import Request, Source
-from toolgym_trainer.local.scoring import check_prompt
+from toolgym_trainer.local.scoring import Objective, check_prompt
 from toolgym_trainer.local.trainable import Layout, TrainableModel
 from toolgym_trainer.pretrained import Pretrained
 

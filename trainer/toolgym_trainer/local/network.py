@@ -1,7 +1,7 @@
 """A stock transformers model, run the tuned way or the plain way."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from toolgym_trainer.local.tree import ATTENTION, TreeBatch
+from toolgym_trainer.local.tree import ATTENTION, Batch, Run, TreeBatch
 
 
 class Network:
@@ -21,6 +21,7 @@ class Network:
         self.bfloat16 = bfloat16
         self.vocabulary_size: int = module.get_input_embeddings().num_embeddings
         self.state_width: int = module.get_output_embeddings().in_features
+        self.training_batch: Callable[[list[Run], torch.device], Batch] = TreeBatch
 
     @property
     def blocks(self) -> list[torch.nn.Module]:
@@ -41,16 +42,22 @@ class Network:
         with layer.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0].squeeze(0))):
             yield states
 
-    def tree_logits(self, batch: TreeBatch, rows: Sequence[int] | Tensor) -> Tensor:
-        """(rows, vocabulary): the logits after the chosen rows, and no others."""
+    def tree_logits(
+        self, batch: Batch, rows: Sequence[int] | Tensor, weights: Mapping[str, Tensor] | None = None
+    ) -> Tensor:
+        """(rows, vocabulary): the logits after the chosen rows. `weights` stand in for some parameters."""
+        inputs = {
+            "input_ids": batch.tokens,
+            "position_ids": batch.positions,
+            "use_cache": False,
+            "logits_to_keep": torch.as_tensor(rows, device=self.device),
+            "tree": batch,
+        }
         with self._attention(ATTENTION), self._autocast():
-            output = self.module(
-                input_ids=batch.tokens,
-                position_ids=batch.positions,
-                use_cache=False,
-                logits_to_keep=torch.as_tensor(rows, device=self.device),
-                tree=batch,
-            )
+            if weights:
+                output = torch.func.functional_call(self.module, dict(weights), (), inputs, tie_weights=False)
+            else:
+                output = self.module(**inputs)
         logits: Tensor = output.logits.squeeze(0).float()
         return logits
 
@@ -94,7 +101,8 @@ class Network:
             config._attn_implementation = before
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
+        """A cached copy of a weight would outlive a CUDA graph's capture."""
+        return torch.autocast(self.device.type, torch.bfloat16, self.bfloat16, torch.is_grad_enabled())
 
 
 def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:

@@ -2,25 +2,16 @@
 
 import bisect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from toolgym_trainer.backend import Alternatives, Datum
 from toolgym_trainer.local.scoring import tokens_read
 from toolgym_trainer.local.tree import common_length
-
-
-@dataclass(frozen=True)
-class Objective:
-    """With no loss, a pass leaves the gradients alone. `alternatives` is a count, and a seed for draws."""
-
-    temperature: float = 1.0
-    loss: str | None = None
-    settings: Mapping[str, float] = field(default_factory=dict)
-    alternatives: tuple[int, int | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +30,12 @@ class Pass:
     size: int = 0
 
 
+class _Sequence(NamedTuple):
+    number: int
+    length: int
+    shared: int  # with the one before it
+
+
 def plan_passes(data: Sequence[Datum], max_tokens: int | None, ranks: int = 1) -> list[list[Pass]]:
     """Return rounds of one pass for each rank. A pass may be empty.
 
@@ -55,11 +52,13 @@ def plan_passes(data: Sequence[Datum], max_tokens: int | None, ranks: int = 1) -
         arrays = (np.asarray(tokens) for tokens, _ in [([], 0), *ordered])
         shared = [common_length(*pair) for pair in pairwise(arrays)]
         sequences = [
-            (number, len(tokens), common) for (tokens, number), common in zip(ordered, shared, strict=True)
+            _Sequence(number, len(tokens), common)
+            for (tokens, number), common in zip(ordered, shared, strict=True)
         ]
-        passes = _cut(sequences, max_tokens)
-        if ranks > 1:
-            count = math.ceil(len(passes) / ranks) * ranks
+        if ranks == 1:
+            passes = _cut_between_groups(sequences, max_tokens)
+        else:
+            count = math.ceil(len(_cut(sequences, max_tokens)) / ranks) * ranks
             least = bisect.bisect(
                 range(max_tokens), False, key=lambda limit: len(_cut(sequences, limit)) <= count
             )
@@ -69,12 +68,35 @@ def plan_passes(data: Sequence[Datum], max_tokens: int | None, ranks: int = 1) -
     return [passes[start : start + ranks] for start in range(0, len(passes), ranks)]
 
 
-def _cut(sequences: list[tuple[int, int, int]], limit: int) -> list[Pass]:
-    passes: list[Pass] = []
-    for number, length, shared in sequences:
-        if passes and (shared == length or passes[-1].size + length - shared <= limit):
-            passes[-1].numbers.append(number)
-            passes[-1].size += length - shared
-        else:
-            passes.append(Pass([number], length))
+def _cut(sequences: Sequence[_Sequence], limit: int) -> list[Pass]:
+    passes, start = [], 0
+    while start < len(sequences):
+        passes.append(_filled(sequences, range(start, len(sequences)), limit))
+        start += len(passes[-1].numbers)
     return passes
+
+
+def _cut_between_groups(sequences: Sequence[_Sequence], limit: int) -> list[Pass]:
+    """What is shared across a cut is computed twice, so a pass gives up as much as half to cut at less."""
+    passes, start = [], 0
+    while start < len(sequences):
+        end = start + len(_filled(sequences, range(start, len(sequences)), limit).numbers)
+        if end < len(sequences):
+            end = min(
+                range(end, max((start + end - 1) // 2, start), -1), key=lambda place: sequences[place].shared
+            )
+        passes.append(_filled(sequences, range(start, end), limit))
+        start = end
+    return passes
+
+
+def _filled(sequences: Sequence[_Sequence], places: range, limit: int) -> Pass:
+    first = sequences[places[0]]
+    own = Pass([first.number], first.length)
+    for place in places[1:]:
+        number, length, shared = sequences[place]
+        if shared < length and own.size + length - shared > limit:
+            break
+        own.numbers.append(number)
+        own.size += length - shared
+    return own

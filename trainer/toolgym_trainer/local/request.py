@@ -93,10 +93,25 @@ def sample_next(requests: Sequence[Request], logits: Tensor) -> None:
             for place, row in enumerate(rows):
                 if (params := requests[row].params).top_k or params.top_p < 1:
                     logprobs[place] = _truncated(logprobs[place], params)
-            tokens = _draw(logprobs.exp(), [requests[row].random for row in rows])
+            side = race_side(logprobs.shape[1])
+            times = np.stack([requests[row].random.standard_exponential((2, side)) for row in rows])
+            tokens = _draw(logprobs.exp(), torch.from_numpy(times).to(logprobs))
         chosen = logprobs.gather(-1, tokens)
         for row, [token], [logprob] in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
             requests[row].append(token, logprob)
+
+
+def choose(logits: Tensor, temperatures: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
+    """What `sample_next` draws from whole distributions, with no branch on the host: tokens and logprobs."""
+    is_greedy = temperatures[:, None] == 0
+    logprobs = (logits / temperatures[:, None].masked_fill(is_greedy, 1)).log_softmax(-1)
+    tokens = torch.where(is_greedy, logprobs.argmax(-1, keepdim=True), _draw(logprobs.exp(), times))
+    tokens = tokens.clamp(max=logits.shape[1] - 1)  # a NaN may pick the padding
+    return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
+
+
+def race_side(vocabulary: int) -> int:
+    return math.isqrt(vocabulary - 1) + 1
 
 
 def _truncated(logprobs: Tensor, params: SamplingParams) -> Tensor:
@@ -107,17 +122,16 @@ def _truncated(logprobs: Tensor, params: SamplingParams) -> Tensor:
     return torch.full_like(logprobs, -torch.inf).scatter(-1, tokens, kept.log_softmax(-1))
 
 
-def _draw(probabilities: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+def _draw(probabilities: Tensor, times: Tensor) -> Tensor:
     """(rows, vocabulary) to (rows, 1), by an exponential race among blocks of tokens and then within one.
 
     A race changes its winner only at a near tie. Searching the cumulative sum instead would let the rounding
     that depends on a row's batch pick a neighbouring token, and a seeded run would not repeat.
+    `times` is (rows, 2, side).
     """
-    rows, vocabulary = probabilities.shape
-    side = math.isqrt(vocabulary - 1) + 1
+    (rows, vocabulary), side = probabilities.shape, times.shape[2]
     blocks = torch.nn.functional.pad(probabilities, (0, side * side - vocabulary)).view(rows, side, side)
-    times = torch.from_numpy(np.stack([stream.standard_exponential((2, side)) for stream in streams]))
-    times = times.to(probabilities).clamp(min=1e-30)
-    block = (blocks.sum(-1) / times[:, 0]).argmax(-1)
-    within = (blocks[range(rows), block] / times[:, 1]).argmax(-1)
-    return (block * side + within)[:, None]
+    times = times.clamp(min=1e-30)
+    block = (blocks.sum(-1) / times[:, 0]).argmax(-1, keepdim=True)
+    within = (blocks.take_along_dim(block[..., None], 1)[:, 0] / times[:, 1]).argmax(-1, keepdim=True)
+    return block * side + within

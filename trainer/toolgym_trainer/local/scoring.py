@@ -1,7 +1,8 @@
 """The learner's logprobs: over prefix trees, and the plain twin that runs one sequence at a time."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,46 +10,76 @@ from torch import Tensor
 
 from toolgym.errors import InputError
 from toolgym_trainer.backend import Alternatives, Datum
+from toolgym_trainer.local.head import ChunkedHead, target_logprobs
 from toolgym_trainer.local.network import Network, tempered_logprobs
-from toolgym_trainer.local.tree import Run, Slots, TreeBatch, common_length
+from toolgym_trainer.local.tree import Run, Slots, common_length
+
+MAX_LOGITS = 2**27  # held at once: 512 MiB
+
+
+@dataclass(frozen=True)
+class Objective:
+    """With no loss, a pass leaves the gradients alone. `alternatives` is a count, and a seed for draws."""
+
+    temperature: float = 1.0
+    loss: str | None = None
+    settings: Mapping[str, float] = field(default_factory=dict)
+    alternatives: tuple[int, int | None] | None = None
 
 
 @dataclass(frozen=True)
 class Scores:
-    """For every position of every datum in turn: its row of `distributions`, and of the last states."""
+    """For every position of every datum in turn: its target's logprob, and its row of the last states."""
 
-    distributions: Tensor
-    places: list[int]
+    logprobs: Tensor
     state_rows: list[int]
-
-    def of_targets(self, data: Sequence[Datum]) -> Tensor:
-        return self.distributions[self.places, [target for datum in data for target in _targets(datum)]]
-
-    def alternatives(self, count: int, seed: int | None) -> Alternatives:
-        distributions = self.distributions[self.places]
-        if seed is None:
-            tokens = distributions.topk(count).indices
-        else:
-            random = torch.Generator(distributions.device).manual_seed(seed % 2**64)
-            tokens = distributions.exp().multinomial(count, replacement=True, generator=random)
-        return Alternatives(tokens.cpu().numpy(), distributions.gather(-1, tokens).cpu().numpy())
+    alternatives: Alternatives | None = None
 
 
-def plain_logprobs(network: Network, data: Sequence[Datum], temperature: float) -> Scores:
+def plain_logprobs(network: Network, data: Sequence[Datum], objective: Objective) -> Scores:
     (datum,) = data
     state_rows = [position - 1 for position in datum.positions]
     rows, places = np.unique(state_rows, return_inverse=True)
     logits = network.plain_logits(tokens_read(datum))[rows.tolist()]
-    return Scores(tempered_logprobs(logits, temperature), places.tolist(), state_rows)
+    return _from_logits(logits, places.tolist(), state_rows, data, objective)
 
 
-def tree_logprobs(network: Network, data: Sequence[Datum], temperature: float) -> Scores:
+def tree_logprobs(
+    network: Network, data: Sequence[Datum], objective: Objective, chunk_rows: int | None = None
+) -> Scores:
     """Compute once what neighbours share, which is most when the data are sorted."""
     runs, paths = _tree(data)
     scored = [path[np.asarray(datum.positions) - 1] for datum, path in zip(data, paths, strict=True)]
     rows, places = np.unique(np.concatenate(scored), return_inverse=True)
-    logits = network.tree_logits(TreeBatch(runs, network.device), torch.from_numpy(rows))
-    return Scores(tempered_logprobs(logits, temperature), places.tolist(), places.tolist())
+    run = functools.partial(
+        network.tree_logits, network.training_batch(runs, network.device), torch.from_numpy(rows)
+    )
+    if objective.alternatives:
+        return _from_logits(run(), places.tolist(), places.tolist(), data, objective)
+    targets, layer = np.concatenate([*map(_targets, data)]), network.module.get_output_embeddings()
+    if chunk_rows is None or len(rows) <= chunk_rows:
+        return Scores(target_logprobs(run(), places, targets, objective.temperature), places.tolist())
+    head = ChunkedHead(layer, places, targets, objective.temperature, chunk_rows)
+    with head.in_place_of_the_layer(network.module):
+        return Scores(run(), places.tolist())
+
+
+def _from_logits(
+    logits: Tensor, places: list[int], state_rows: list[int], data: Sequence[Datum], objective: Objective
+) -> Scores:
+    distributions = tempered_logprobs(logits, objective.temperature)
+    logprobs = distributions[places, [target for datum in data for target in _targets(datum)]]
+    wanted = objective.alternatives
+    return Scores(logprobs, state_rows, _alternatives(distributions[places], *wanted) if wanted else None)
+
+
+def _alternatives(distributions: Tensor, count: int, seed: int | None) -> Alternatives:
+    if seed is None:
+        tokens = distributions.topk(count).indices
+    else:
+        random = torch.Generator(distributions.device).manual_seed(seed % 2**64)
+        tokens = distributions.exp().multinomial(count, replacement=True, generator=random)
+    return Alternatives(tokens.cpu().numpy(), distributions.gather(-1, tokens).cpu().numpy())
 
 
 def check_prompt(prompt: Sequence[int], max_tokens: int, vocabulary_size: int, context: int) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from toolgym.errors import describe
 from toolgym_trainer.local.network import Network
-from toolgym_trainer.local.tree import Run, TreeBatch
+from toolgym_trainer.local.tree import AttentionShape, Run, TreeBatch
 
 _TOLERANCE = 1e-3  # of the logits' range; float32 rounding gives about 1e-6
 _SERVED_LAYERS = {"full_attention", "sliding_attention"}
@@ -17,10 +17,12 @@ _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
 @dataclass(frozen=True)
 class Fit:
-    """`obstacle` is None if the tuned path serves the model."""
+    """`obstacle` is None if the tuned path serves the model. Some scale their output layer's result."""
 
     obstacle: str | None
     cache_values_per_token: int = 0
+    attention_shapes: frozenset[AttentionShape] = frozenset()
+    ends_in_its_head: bool = False
 
 
 @torch.no_grad()
@@ -57,14 +59,16 @@ def _trial(network: Network, windowed: bool) -> Fit:
     batch = TreeBatch(
         [Run(first, np.arange(5)), Run(second[2:], np.array([0, 1, 5, 6]))], network.device, measure
     )
-    tuned = network.tree_logits(batch, [1, 4, 5, 6])
+    with network.final_states() as states:
+        tuned = network.tree_logits(batch, [1, 4, 5, 6])
     plain = torch.cat([network.plain_logits(first)[[1, 4]], network.plain_logits(second)[2:]])
     if not batch.layers_seen:
         return Fit("its attention cannot be replaced")
-    if windowed and batch.windows_seen == {None}:
+    if windowed and {window for *_, window in batch.shapes_seen} == {None}:
         return Fit("it does not hand its sliding window to the attention")
     if tuned.shape != plain.shape or not (tuned - plain).abs().max() <= _TOLERANCE * (
         plain.max() - plain.min()
     ):
         return Fit("its results differed in a trial run")
-    return Fit(None, sum(sizes))
+    ends_in_its_head = torch.allclose(network.module.get_output_embeddings()(states[0]), tuned, atol=1e-4)
+    return Fit(None, sum(sizes), frozenset(batch.shapes_seen), ends_in_its_head)

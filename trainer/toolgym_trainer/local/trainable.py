@@ -16,8 +16,8 @@ from toolgym_trainer.backend import AdamParams, Alternatives, Datum, LossOutput
 from toolgym_trainer.files import make_readable
 from toolgym_trainer.local.adapter_files import CONFIG_FILE
 from toolgym_trainer.local.learner import OPTIMIZER_FILE
-from toolgym_trainer.local.passes import Objective, PassOutput, plan_passes
-from toolgym_trainer.local.scoring import check_datum
+from toolgym_trainer.local.passes import PassOutput, plan_passes
+from toolgym_trainer.local.scoring import Objective, check_datum
 from toolgym_trainer.losses import bind_loss
 from toolgym_trainer.pretrained import Pretrained, loading, saving
 from toolgym_trainer.vllm.transfer import Route

@@ -7,7 +7,7 @@ ancestors form a block, and attention runs block by block, so no mask spans the 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -21,10 +21,11 @@ ATTENTION = "toolgym_tree"
 _MAX_RUN = 512
 # Costs, in units of one query attending to one key.
 _COST_OF_FETCHING_A_KEY = 8
-_COST_OF_A_BLOCK = {"cpu": 2_000}
+_COST_OF_A_BLOCK = {"cpu": 1_000}
 _COST_OF_A_KERNEL_LAUNCH = 1_000_000
 _UNSUPPORTED_OPTIONS = ("softcap", "s_aux", "sinks", "position_bias", "alibi")
 
+AttentionShape = tuple[Any, ...]  # (heads, width) of the queries, keys and values, and the window
 Slots = NDArray[np.int64]
 Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -45,6 +46,24 @@ class Run:
         return range(len(self.path) - len(self.tokens), len(self.path))
 
 
+class Batch(Protocol):
+    """A flat row of tokens, and the attention among them."""
+
+    tokens: Tensor
+    positions: Tensor
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """(1, heads, rows, width) in, as transformers gives them; (1, rows, heads, width) out."""
+
+
+def inputs_of(runs: Sequence[Run], device: torch.device) -> tuple[Tensor, Tensor]:
+    tokens = [token for run in runs for token in run.tokens]
+    positions = [position for run in runs for position in run.positions]
+    return torch.tensor([tokens], device=device), torch.tensor([positions], device=device)
+
+
 @dataclass
 class _Block:
     runs: list[Run] = field(default_factory=list)
@@ -59,12 +78,9 @@ class TreeBatch:
     """
 
     def __init__(self, runs: Sequence[Run], device: torch.device, store: Store | None = None) -> None:
-        self.tokens = torch.tensor([[token for run in runs for token in run.tokens]], device=device)
-        self.positions = torch.tensor(
-            [[position for run in runs for position in run.positions]], device=device
-        )
+        self.tokens, self.positions = inputs_of(runs, device)
         self.layers_seen = 0
-        self.windows_seen: set[int | None] = set()
+        self.shapes_seen: set[AttentionShape] = set()
         self._store = store
         self._blocks = _pack(runs, _COST_OF_A_BLOCK.get(device.type, _COST_OF_A_KERNEL_LAUNCH))
         self._slots = [np.unique(np.concatenate([run.path for run in block.runs])) for block in self._blocks]
@@ -74,12 +90,11 @@ class TreeBatch:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        """(1, heads, rows, width) in, as transformers gives them; (1, rows, heads, width) out."""
+        self.shapes_seen.add((*((each.shape[1], each.shape[3]) for each in (query, key, value)), window))
         key, value = key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)
         if self._store:
             key, value = self._store(self.layers_seen, key, value)
         self.layers_seen += 1
-        self.windows_seen.add(window)
         sizes = [len(slots) for slots in self._slots]
         keys, values = (
             each.index_select(0, self._fetch).transpose(0, 1)[None].split(sizes, 2) for each in (key, value)
@@ -155,7 +170,7 @@ def _tree_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    tree: TreeBatch,
+    tree: Batch,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **options: Any,

@@ -1,0 +1,69 @@
+"""A training pass's prefix tree under FlexAttention, which skips the blocks that no query sees.
+
+Rows are in depth-first order, so a token's descendants are the rows that follow it, up to its `end`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from toolgym_trainer.local.tree import Run, Slots, inputs_of
+
+BLOCK = 128
+
+
+@functools.cache
+def compiled_attention() -> Callable[..., Any]:
+    return torch.compile(flex_attention)
+
+
+class FlexBatch:
+    """Its runs' slots are their rows."""
+
+    def __init__(self, runs: Sequence[Run], device: torch.device, attention: Callable[..., Any]) -> None:
+        self.tokens, self.positions = inputs_of(runs, device)
+        self._size = self.tokens.shape[1]
+        self._ends = np.zeros(-(-self._size // BLOCK) * BLOCK, np.int64)
+        for run in runs:
+            self._ends[run.path] = run.path[-1] + 1
+        self._attention = attention
+        self._masks: dict[int | None, BlockMask] = {}
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        if window not in self._masks:
+            self._masks[window] = self.block_mask(window)
+        inputs = query.to(value.dtype), key.to(value.dtype), value
+        output: Tensor = self._attention(
+            *inputs, block_mask=self._masks[window], scale=scale, enable_gqa=True
+        )
+        return output.transpose(1, 2)
+
+    def block_mask(self, window: int | None) -> BlockMask:
+        device = self.tokens.device
+        ends = torch.from_numpy(self._ends).to(device)
+        depths = torch.nn.functional.pad(self.positions[0], (0, len(ends) - self._size))
+
+        def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            is_ancestor = (key <= query) & (query < ends[key])
+            return is_ancestor & (depths[query] - depths[key] < window) if window else is_ancestor
+
+        by_block, starts = self._ends.reshape(-1, BLOCK), np.arange(0, len(ends), BLOCK)
+        some = (starts <= starts[:, None]) & (starts[:, None] < by_block.max(1))
+        whole = (starts < starts[:, None]) & (starts[:, None] + BLOCK <= by_block.min(1)) & (not window)
+        lists = (*_listed(some & ~whole, device), *_listed(whole, device))
+        return BlockMask.from_kv_blocks(*lists, BLOCK, sees, (self._size, self._size))
+
+
+def _listed(chosen: Slots, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each block of queries, how many blocks of keys it has, and their numbers first."""
+    counts, numbers = chosen.sum(1), np.argsort(~chosen, axis=1, kind="stable")
+    return tuple(
+        torch.tensor(each[None, None], dtype=torch.int32, device=device) for each in (counts, numbers)
+    )  # type: ignore[return-value]

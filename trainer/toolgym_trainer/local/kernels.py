@@ -1,0 +1,183 @@
+"""Each device's fast paths. One that fails a trial against its plain twin is left out."""
+
+import ctypes
+import functools
+import logging
+import platform
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from toolgym.errors import describe
+from toolgym_agent import SamplingParams
+from toolgym_trainer.local import flex, products
+from toolgym_trainer.local.engine import LaneEngine, TreeEngine
+from toolgym_trainer.local.lanes import Lanes, Step
+from toolgym_trainer.local.network import Network, tempered_logprobs
+from toolgym_trainer.local.request import Request, Source, choose
+from toolgym_trainer.local.self_check import Fit
+from toolgym_trainer.local.tree import Run, TreeBatch
+from toolgym_trainer.local.weights import FullWeights
+
+logger = logging.getLogger(__name__)
+
+_TOLERANCE = {False: 2e-3, True: 5e-2}  # of the largest value, by whether the arithmetic is bfloat16
+_MALLOC_OPTIONS = {-2: 64 * 2**20, -3: 32 * 2**20}  # M_TOP_PAD: a whole heap; M_MMAP_THRESHOLD: its most
+_MIN_FLEX_TOKENS = 1024  # below this, one block of plain attention holds a whole pass
+
+
+def speed_up(network: Network, fit: Fit) -> None:
+    """Before the network is sharded or adapted."""
+    if network.device.type == "cuda":
+        fuse_norms(network.module)
+        if _passes("FlexAttention", lambda: _try_flex(network, fit)):
+            network.training_batch = _flex_batch
+        return
+    linear = (each for each in network.module.modules() if type(each) is torch.nn.Linear)
+    if not (large := [layer for layer in linear if layer.weight.numel() >= products.MIN_WEIGHTS]):
+        return
+    _keep_freed_memory()
+    if not network.bfloat16 and platform.machine() == "x86_64" and _passes("oneDNN", _try_products):
+        for layer in large:
+            layer.forward = functools.partial(products.linear, layer)  # type: ignore[method-assign]
+
+
+def _keep_freed_memory() -> None:
+    """glibc would return each pass's activations to the system, and fault every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
+
+
+def make_engine(network: Network, thread: Executor, cache_tokens: int) -> TreeEngine:
+    def with_lanes(capacity: int) -> TreeEngine:
+        lanes = Lanes(network, capacity, graphs(), compiled_choice())
+        return LaneEngine(network, thread, capacity, lanes)
+
+    if _passes("CUDA graphs", lambda: _try_engine(network, with_lanes(4096))):
+        return with_lanes(cache_tokens)
+    return TreeEngine(network, thread, cache_tokens)
+
+
+def graphs() -> Callable[[Step], Step]:
+    """They share their memory, since one runs at a time and none keeps a result there."""
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def capture(step: Step) -> Step:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # libraries set themselves up at their first call, which cannot be captured
+        torch.cuda.current_stream().wait_stream(stream)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, stream, "thread_local"):
+            step()
+        return graph.replay
+
+    return capture
+
+
+@functools.cache
+def compiled_choice() -> Callable[..., tuple[Tensor, Tensor]]:
+    return torch.compile(choose, dynamic=True)
+
+
+@torch.no_grad()
+def fuse_norms(module: Any) -> int:
+    """Give torch's one kernel to each layer that is a plain RMS norm, and return how many there were."""
+    count = 0
+    for layer in module.modules():
+        if type(layer).__name__.endswith("RMSNorm") and hasattr(layer, "variance_epsilon"):
+            fused = functools.partial(_rms_norm, layer)
+            weight = layer.weight
+            trial = torch.linspace(-1, 2, len(weight), device=weight.device)[None]
+            if _passes("a fused norm", lambda: _require_alike(fused(trial), layer(trial), False)):  # noqa: B023
+                layer.forward, count = fused, count + 1
+    return count
+
+
+def _rms_norm(layer: Any, states: Tensor) -> Tensor:
+    return torch.nn.functional.rms_norm(
+        states.float(), layer.weight.shape, layer.weight.float(), layer.variance_epsilon
+    )
+
+
+def _flex_batch(runs: list[Run], device: torch.device) -> Any:
+    if sum(len(run.tokens) for run in runs) < _MIN_FLEX_TOKENS:
+        return TreeBatch(runs, device)
+    return flex.FlexBatch(runs, device, flex.compiled_attention())
+
+
+def _passes(name: str, trial: Callable[[], None]) -> bool:
+    try:
+        trial()
+    except Exception as error:  # noqa: BLE001  whatever failed, the plain twin remains
+        logger.warning("Going on without %s, since its trial failed: %s", name, describe(error, 200))
+        return False
+    return True
+
+
+def _require_alike(found: Tensor, expected: Tensor, bfloat16: bool) -> None:
+    gap = float((found - expected).abs().max() / expected.abs().max())
+    if not gap <= _TOLERANCE[bfloat16]:
+        raise ArithmeticError(f"it differs from the plain path by {gap:.2g} of the largest value")
+
+
+@torch.enable_grad()
+def _try_products() -> None:
+    layer = torch.nn.Linear(24, 40, bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(torch.arange(960.0).sin().view(40, 24))
+    for count in (3, 300):
+        rows = torch.arange(24.0 * count).cos().view(count, 24).requires_grad_()
+        _require_same_gradients([products.linear(layer, rows), layer(rows)], [rows, layer.weight], False)
+
+
+def _require_same_gradients(outputs: list[Tensor], inputs: list[Tensor], bfloat16: bool) -> None:
+    results = [[each, *torch.autograd.grad(each.float().square().sum(), inputs)] for each in outputs]
+    for found, expected in zip(*results, strict=True):
+        _require_alike(found.detach(), expected.detach(), bfloat16)
+
+
+@torch.enable_grad()
+def _try_flex(network: Network, fit: Fit) -> None:
+    """Outputs and gradients, on a prompt with two branches."""
+    runs = [Run([0] * 900, np.arange(900)), Run([0] * 300, np.r_[:500, 900:1200])]
+    random = torch.Generator(network.device).manual_seed(0)
+    dtype = torch.bfloat16 if network.bfloat16 else torch.float32
+    for *shapes, window in fit.attention_shapes:
+        inputs = [
+            torch.randn(
+                1,
+                heads,
+                1200,
+                width,
+                generator=random,
+                device=network.device,
+                dtype=dtype,
+                requires_grad=True,
+            )
+            for heads, width in shapes
+        ]
+        batches = _flex_batch(runs, network.device), TreeBatch(runs, network.device)
+        _require_same_gradients(
+            [each.attend(*inputs, None, window) for each in batches], inputs, network.bfloat16
+        )
+
+
+@torch.no_grad()
+def _try_engine(network: Network, engine: TreeEngine) -> None:
+    """Each sampled token's logprob, against the model's own attention."""
+    source, prompts = Source(FullWeights(network.module)), [[11, 5, 29, 17], [11, 5, 23]]
+    requests = [
+        Request(source, prompt, SamplingParams(max_tokens=6, seed=len(prompt)), str) for prompt in prompts
+    ]
+    engine.waiting.extend(requests)
+    while engine.busy:
+        engine.step()
+    for prompt, request in zip(prompts, requests, strict=True):
+        sample = request.future.result()
+        plain = tempered_logprobs(network.plain_logits(request.tokens[:-1])[len(prompt) - 1 :], 1)
+        expected = plain[range(len(sample.tokens)), sample.tokens]
+        _require_alike(expected.new_tensor(sample.logprobs), expected, network.bfloat16)

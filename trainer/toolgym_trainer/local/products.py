@@ -1,0 +1,42 @@
+"""Linear layers by oneDNN, which torch has on x86 and does not use for float32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MIN_WEIGHTS = 2**16  # below this, setting a product up costs more than it saves
+_FEW_ROWS = 96
+
+
+def linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
+    rows = inputs.reshape(-1, layer.in_features)
+    outputs: Tensor = (_Product.apply if torch.is_grad_enabled() else _product)(rows, layer.weight)
+    if layer.bias is not None:
+        outputs = outputs + layer.bias
+    return outputs.view(*inputs.shape[:-1], layer.out_features)
+
+
+def _product(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T`. oneDNN rearranges its second factor, which should be the smaller one."""
+    multiply = torch.ops.mkldnn._linear_pointwise
+    if len(rows) <= _FEW_ROWS and weight.is_contiguous():
+        result: Tensor = multiply(weight, rows.contiguous(), None, "none", [], "").T.contiguous()
+    else:
+        result = multiply(rows, weight, None, "none", [], "")
+    return result
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(rows if context.needs_input_grad[1] else None, weight)
+        return _product(rows, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        rows, weight = context.saved_tensors
+        return (
+            _product(gradient, weight.T) if context.needs_input_grad[0] else None,
+            None if rows is None else gradient.T @ rows,
+        )
