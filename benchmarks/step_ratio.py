@@ -1,0 +1,18 @@
+"""Run peer_step.py and then grpo_step.py with the same flags, and print both results and their ratio."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+
+def run(script: str) -> dict:
+    output = subprocess.check_output(
+        [sys.executable, Path(__file__).with_name(script), *sys.argv[1:]], text=True
+    )
+    return json.loads(output.splitlines()[-1])
+
+
+if __name__ == "__main__":
+    peer, own = run("peer_step.py"), run("grpo_step.py")
+    print(json.dumps({"peer": peer, "toolgym": own, "ratio": round(peer["step_s"] / own["step_s"], 2)}))

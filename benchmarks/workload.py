@@ -1,0 +1,101 @@
+"""The work of a timed GRPO step, which toolgym and its peers all do: flags, model, prompts and report."""
+
+import argparse
+import json
+import random
+import resource
+import sys
+import time
+from itertools import pairwise
+from statistics import median
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, Qwen2Config
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = ("one", "two", "sun", "moon", "rain", "wind", "road", "door", "book", "fish")
+# Qwen2.5's vocabulary, width, MLP width, layers, heads, heads of keys, and whether its embeddings are tied.
+SHAPES = {
+    "qwen-0.5b-shape": (151_936, 896, 4864, 24, 14, 2, True),
+    "qwen-1.5b-shape": (151_936, 1536, 8960, 28, 12, 2, True),
+    "qwen-7b-shape": (152_064, 3584, 18_944, 28, 28, 4, False),
+}
+_SHAPE_FIELDS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
+)
+
+
+def flags(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "--model", default=SMOL, help=f"a hub id or folder; or random weights: {', '.join(SHAPES)}"
+    )
+    parser.add_argument(
+        "--tokenizer", default=SMOL, help="a hub id or folder; or 'words', which needs no file"
+    )
+    parser.add_argument("--prompts", type=int, default=4)
+    parser.add_argument("--group", type=int, default=8)
+    parser.add_argument("--prompt-len", type=int, default=128)
+    parser.add_argument("--new-tokens", type=int, default=32, help="in each turn")
+    parser.add_argument("--steps", type=int, default=4, help="the first is the warm-up")
+    parser.add_argument(
+        "--micro", type=int, default=8, help="sequences in a peer's pass; toolgym cuts its own"
+    )
+    parser.add_argument("--continuous", action="store_true", help="for TRL; toolgym always batches so")
+    parser.add_argument("--turns", type=int, default=1)
+    parser.add_argument("--result-len", type=int, default=16, help="a tool result's mean length")
+    return parser
+
+
+def load_model(name: str):
+    if name in SHAPES:
+        return AutoModelForCausalLM.from_config(
+            Qwen2Config(**dict(zip(_SHAPE_FIELDS, SHAPES[name], strict=True)))
+        )
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def load_tokenizer(name: str):
+    if name != "words":
+        return AutoTokenizer.from_pretrained(name)
+    core = Tokenizer(models.WordLevel({word: id for id, word in enumerate(("?", *WORDS, "<end>"))}, "?"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>")
+
+
+def words(rng: random.Random, count: int) -> str:
+    """A token for each."""
+    return "".join(f" {word}" for word in rng.choices(WORDS, k=count))
+
+
+def prompts(arguments: argparse.Namespace, spare: int = 0) -> list[str]:
+    rng = random.Random(0)
+    return [words(rng, arguments.prompt_len) for _ in range(arguments.prompts * arguments.steps + spare)]
+
+
+def tool_result(rng: random.Random, mean: int) -> str:
+    return words(rng, rng.randint(mean // 2, mean + mean // 2))
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def report(
+    arguments: argparse.Namespace, times: list[float], generating: list[float], **more: object
+) -> None:
+    """`times` are the first step's start and each step's end."""
+    warm_up, *steps = (end - start for start, end in pairwise(times))
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
+    figures = {
+        "step_s": round(median(steps), 3),
+        "generate_s": round(median(generating[1:]), 3),
+        "peak_gib": round(peak / 2**30, 1),
+        "first_step_s": round(warm_up, 3),
+    }
+    print(json.dumps(vars(arguments) | figures | more))
