@@ -66,7 +66,7 @@ class Player:
 
     async def _wait_for_a_slot(self) -> int:
         """asyncio's semaphore would search all who wait, at each release."""
-        self._waiting.append(turn := asyncio.get_running_loop().create_future())
+        self._waiting.append(turn := asyncio.Future[int]())
         try:
             return await turn
         except asyncio.CancelledError:

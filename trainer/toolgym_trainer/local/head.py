@@ -18,7 +18,7 @@ Indices = NDArray[np.int64]
 def target_logprobs(logits: Tensor, rows: Indices, targets: Indices, temperature: float) -> Tensor:
     """`tempered_logprobs(logits, temperature)[rows, targets]`."""
     places = (torch.as_tensor(each, device=logits.device) for each in (rows, targets))
-    logprobs: Tensor = _TargetLogprobs.apply(logits, *places, temperature or 1)
+    logprobs: Tensor = _TargetLogprobs.apply(logits, *places, temperature or 1)  # type: ignore[no-untyped-call]
     return logprobs
 
 

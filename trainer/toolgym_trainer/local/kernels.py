@@ -160,10 +160,10 @@ def _try_flex(network: Network, fit: Fit) -> None:
             )
             for heads, width in shapes
         ]
+        query, key, value = inputs
         batches = _flex_batch(runs, network.device), TreeBatch(runs, network.device)
-        _require_same_gradients(
-            [each.attend(*inputs, None, window) for each in batches], inputs, network.bfloat16
-        )
+        outputs = [each.attend(query, key, value, None, window) for each in batches]
+        _require_same_gradients(outputs, inputs, network.bfloat16)
 
 
 @torch.no_grad()
