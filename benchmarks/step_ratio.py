@@ -15,4 +15,6 @@ def run(script: str) -> dict:
 
 if __name__ == "__main__":
     peer, own = run("peer_step.py"), run("grpo_step.py")
+    if own["sampled_tokens"] < 0.99 * own["turns"] * own["new_tokens"]:
+        sys.exit(f"toolgym's samples ended early, so it did less work: {own}")
     print(json.dumps({"peer": peer, "toolgym": own, "ratio": round(peer["step_s"] / own["step_s"], 2)}))

@@ -10,7 +10,7 @@ from itertools import pairwise
 from statistics import median
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, Qwen2Config
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,8 +60,11 @@ def load_model(name: str):
 def load_tokenizer(name: str):
     if name != "words":
         return AutoTokenizer.from_pretrained(name)
-    core = Tokenizer(models.WordLevel({word: id for id, word in enumerate(("?", *WORDS, "<end>"))}, "?"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    core = Tokenizer(models.BPE())  # of bytes, since transformers reloads a Qwen model's as that
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False)
+    core.train_from_iterator([f" {word}" for word in WORDS], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>")
 
 

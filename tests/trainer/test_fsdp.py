@@ -193,7 +193,7 @@ def test_every_datum_is_in_one_pass_and_every_rank_has_a_pass_in_each_round(seed
     for each in flat(rounds):
         read = [tuple(data[number].tokens[: max(data[number].positions)]) for number in each.numbers]
         assert each.size == len({tokens[:end] for tokens in read for end in range(1, len(tokens) + 1)})
-        assert each.size <= max(limit, *map(len, read), 0)
+        assert each.size <= max(limit, max(map(len, read), default=0) + limit // 2)
 
 
 def test_ranks_get_like_shares_of_the_distinct_tokens():

@@ -15,8 +15,11 @@ from toolgym_trainer import AdamParams, Datum, LoraParams
 from toolgym_trainer.local import backend, flex, kernels, products, scoring
 from toolgym_trainer.local.engine import LaneEngine, TreeEngine
 from toolgym_trainer.local.lanes import Lanes, bucket
+from toolgym_trainer.local.network import Network
 from toolgym_trainer.local.request import choose
+from toolgym_trainer.local.self_check import check_tuned_path
 from toolgym_trainer.local.tree import TreeBatch
+from toolgym_trainer.local.weights import load_module
 
 pytestmark = pytest.mark.anyio
 
@@ -193,3 +196,20 @@ async def test_onednn_changes_no_token_or_gradient(open_backend, monkeypatch, lo
         for model in models:
             await model.optim_step(AdamParams(learning_rate=1e-2, eps=1e-1))
     assert min(sizes) < products._FEW_ROWS < max(sizes)
+
+
+def test_flex_attentions_trial_passes_a_sound_kernel_and_no_other(tiny_model, monkeypatch):
+    """The CPU's FlexAttention has no backward pass, so a dense mask stands in for it."""
+
+    def dense(query, key, value, block_mask, scale, enable_gqa):
+        mask = create_mask(block_mask.mask_mod, 1, 1, query.shape[2], query.shape[2], "cpu")
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+
+    network = Network(load_module(tiny_model("mistral")), torch.device("cpu"), bfloat16=False)
+    monkeypatch.setattr(flex, "compiled_attention", lambda: dense)
+    kernels._try_flex(network, fit := check_tuned_path(network))
+    monkeypatch.setattr(
+        flex, "compiled_attention", lambda: lambda *given, **named: 1.01 * dense(*given, **named)
+    )
+    with pytest.raises(ArithmeticError):
+        kernels._try_flex(network, fit)

@@ -300,3 +300,8 @@ def test_passes_are_cut_between_groups_so_that_no_prompt_is_computed_twice():
     passes = [each for (each,) in plan_passes(data, 1000)]
     assert [each.size for each in passes] == [680, 680, 340]
     assert sorted(number for each in passes for number in each.numbers) == [*range(40)]
+
+
+def test_a_prompt_that_is_longer_than_a_pass_is_still_shared():
+    data = [Datum([prompt] * 1280 + [member] * 33, [1312]) for prompt in (10, 11) for member in range(8)]
+    assert [each.size for (each,) in plan_passes(data, 1024)] == [1280 + 8 * 32] * 2

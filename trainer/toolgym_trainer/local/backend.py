@@ -94,6 +94,8 @@ class LocalBackend:
 
     def _load(self, name: str) -> tuple[Pretrained, Base]:
         pretrained = inspect_model(name)
+        if self._device.index is not None:
+            torch.cuda.set_device(self._device)  # for this thread's streams and graphs
         network = Network(load_module(name).to(self._device), self._device, self._bfloat16)
         fit = PLAIN_ON_REQUEST if self.options.plain else check_tuned_path(network)
         warn_of_plain_path(name, fit)

@@ -213,6 +213,10 @@ class LaneEngine(TreeEngine):
         super().__init__(network, thread, cache_tokens)
         self._lanes = lanes
 
+    def drop_cache(self) -> None:
+        super().drop_cache()
+        self._lanes.free_if_large()
+
     def _release(self, request: Request) -> None:
         super()._release(request)
         self._lanes.release(request)

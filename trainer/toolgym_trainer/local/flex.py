@@ -19,7 +19,8 @@ BLOCK = 128
 
 @functools.cache
 def compiled_attention() -> Callable[..., Any]:
-    return torch.compile(flex_attention)
+    """Past its limit torch would fall back, silently but for `fullgraph`, to attention over all pairs."""
+    return torch.compile(flex_attention, fullgraph=True, recompile_limit=64)
 
 
 class FlexBatch:

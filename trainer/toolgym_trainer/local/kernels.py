@@ -6,6 +6,7 @@ import logging
 import platform
 from collections.abc import Callable
 from concurrent.futures import Executor
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from toolgym.errors import describe
 from toolgym_agent import SamplingParams
 from toolgym_trainer.local import flex, products
 from toolgym_trainer.local.engine import LaneEngine, TreeEngine
-from toolgym_trainer.local.lanes import Lanes, Step
+from toolgym_trainer.local.lanes import Lanes, Prepare, Step
 from toolgym_trainer.local.network import Network, tempered_logprobs
 from toolgym_trainer.local.request import Request, Source, choose
 from toolgym_trainer.local.self_check import Fit
@@ -55,7 +56,7 @@ def _keep_freed_memory() -> None:
 
 def make_engine(network: Network, thread: Executor, cache_tokens: int) -> TreeEngine:
     def with_lanes(capacity: int) -> TreeEngine:
-        lanes = Lanes(network, capacity, graphs(), compiled_choice())
+        lanes = Lanes(network, capacity, graphs, compiled_choice())
         return LaneEngine(network, thread, capacity, lanes)
 
     if _passes("CUDA graphs", lambda: _try_engine(network, with_lanes(4096))):
@@ -63,20 +64,25 @@ def make_engine(network: Network, thread: Executor, cache_tokens: int) -> TreeEn
     return TreeEngine(network, thread, cache_tokens)
 
 
-def graphs() -> Callable[[Step], Step]:
+def graphs() -> Prepare:
     """They share their memory, since one runs at a time and none keeps a result there."""
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def capture(step: Step) -> Step:
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()  # libraries set themselves up at their first call, which cannot be captured
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, stream, "thread_local"):
-            step()
-        return graph.replay
+    def capture(step: Step, graph: torch.cuda.CUDAGraph) -> None:
+        stream.wait_stream(main := torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(stream):  # it restores the stream, which a failed capture does not
+                step()  # libraries set themselves up at their first call, which cannot be captured
+                with torch.cuda.graph(graph, pool, stream, "thread_local"):
+                    step()
+        finally:
+            main.wait_stream(stream)
 
-    return capture
+    def prepare(step: Step) -> Step:
+        graph = torch.cuda.CUDAGraph()
+        return graph.replay if _passes("one of the CUDA graphs", lambda: capture(step, graph)) else step
+
+    return prepare
 
 
 @functools.cache
@@ -140,30 +146,27 @@ def _require_same_gradients(outputs: list[Tensor], inputs: list[Tensor], bfloat1
         _require_alike(found.detach(), expected.detach(), bfloat16)
 
 
-@torch.enable_grad()
 def _try_flex(network: Network, fit: Fit) -> None:
-    """Outputs and gradients, on a prompt with two branches."""
-    runs = [Run([0] * 900, np.arange(900)), Run([0] * 300, np.r_[:500, 900:1200])]
+    """As training calls it, and at two lengths, so that whatever must be compiled is compiled here."""
     random = torch.Generator(network.device).manual_seed(0)
     dtype = torch.bfloat16 if network.bfloat16 else torch.float32
-    for *shapes, window in fit.attention_shapes:
+    for (*shapes, window), size, learns in product(fit.attention_shapes, (1200, 1500), (True, False)):
+        runs = [Run([0] * 900, np.arange(900)), Run([0] * (size - 900), np.r_[:500, 900:size])]
         inputs = [
-            torch.randn(
-                1,
-                heads,
-                1200,
-                width,
-                generator=random,
-                device=network.device,
-                dtype=dtype,
-                requires_grad=True,
+            torch.randn(1, size, *shape, generator=random, device=network.device, dtype=dtype).requires_grad_(
+                learns
             )
-            for heads, width in shapes
+            for shape in shapes
         ]
-        query, key, value = inputs
-        batches = _flex_batch(runs, network.device), TreeBatch(runs, network.device)
-        outputs = [each.attend(query, key, value, None, window) for each in batches]
-        _require_same_gradients(outputs, inputs, network.bfloat16)
+        with torch.set_grad_enabled(learns):
+            query, key, value = (each.transpose(1, 2) for each in inputs)
+            batches = _flex_batch(runs, network.device), TreeBatch(runs, network.device)
+            with network.autocast():
+                found, expected = (each.attend(query, key, value, None, window) for each in batches)
+            if learns:
+                _require_same_gradients([found, expected], inputs, network.bfloat16)
+            else:
+                _require_alike(found, expected, network.bfloat16)
 
 
 @torch.no_grad()

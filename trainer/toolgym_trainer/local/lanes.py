@@ -19,7 +19,9 @@ from toolgym_trainer.local.request import Request, choose, race_side
 from toolgym_trainer.local.weights import FullWeights, Weights
 
 Step = Callable[[], None]
+Prepare = Callable[[Step], Step]
 _SMALLEST = 8
+_MAX_PREPARED = 128
 
 
 def bucket(size: int) -> int:
@@ -61,23 +63,23 @@ class _LaneBatch:
 
 
 class Lanes:
-    """`prepare` turns a step into one that is quicker to repeat, and may run it to do so."""
+    """`preparer` gives a function that makes steps quicker to repeat, and may run them to do so."""
 
     def __init__(
         self,
         network: Network,
         capacity: int,
-        prepare: Callable[[Step], Step],
+        preparer: Callable[[], Prepare],
         chooser: Callable[..., tuple[Tensor, Tensor]] = choose,
     ) -> None:
         self._network = network
         self._capacity = capacity
-        self._prepare = prepare
+        self._preparer = preparer
         self._choose = chooser
         self._places: dict[Request, _Place] = {}
         self._shape = 0, 0
         self._layers: Layers = []
-        self._steps = weakref.WeakKeyDictionary[Weights, dict[tuple[int, int], Step]]()
+        self._forget_steps()
         self._rounded: dict[str, Tensor] = {}
         self._rounded_root: int | None = None
 
@@ -99,9 +101,12 @@ class Lanes:
         requests[0].source.weights.activate()
         self._load(requests, lanes)
         shape = width, min(bucket(max(len(request.path) for request in requests) + count), self._shape[1])
+        if len(self._prepared) >= _MAX_PREPARED:
+            self._forget_steps()
         steps = self._steps.setdefault(requests[0].source.weights, {})
         if shape not in steps:
             steps[shape] = self._prepare(lambda: self._step(*shape))
+            self._prepared.append(steps[shape])
         times = np.ones((count, width, *self._times.shape[1:]), np.float32)
         for request, lane in zip(requests, lanes, strict=True):
             times[:, lane] = request.random.standard_exponential(times[:, lane].shape)
@@ -122,6 +127,18 @@ class Lanes:
         for own, theirs in zip(self._layers, cached, strict=True):
             for source, target in zip(own, theirs, strict=True):
                 target[slots] = source[lanes, :, positions]
+
+    def free_if_large(self) -> None:
+        """Small lanes are kept, since preparing their steps again would cost more than they do."""
+        if self._shape[0] * self._shape[1] > self._capacity // 4:
+            self._shape, self._places, self._layers = (0, 0), {}, []
+            self._forget_steps()
+
+    def _forget_steps(self) -> None:
+        """All go together: destroying one CUDA graph can free a workspace that its neighbours use."""
+        self._steps = weakref.WeakKeyDictionary[Weights, dict[tuple[int, int], Step]]()
+        self._prepared: list[Step] = []
+        self._prepare = self._preparer()
 
     def _step(self, count: int, length: int) -> None:
         """It changes none of its inputs, so it can be run twice."""
@@ -161,7 +178,7 @@ class Lanes:
     def _allocate(self, shape: tuple[int, int], cached: Layers) -> None:
         count, length = self._shape = shape
         device = self._network.device
-        self._steps.clear()
+        self._forget_steps()
         self._places, self._layers = {}, []
         self._layers = [
             [each.new_zeros(count, each.shape[1], length, each.shape[2]) for each in layer]

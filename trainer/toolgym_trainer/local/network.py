@@ -53,7 +53,7 @@ class Network:
             "logits_to_keep": torch.as_tensor(rows, device=self.device),
             "tree": batch,
         }
-        with self._attention(ATTENTION), self._autocast():
+        with self._attention(ATTENTION), self.autocast():
             if weights:
                 output = torch.func.functional_call(self.module, dict(weights), (), inputs, tie_weights=False)
             else:
@@ -63,7 +63,7 @@ class Network:
 
     def plain_logits(self, tokens: Sequence[int]) -> Tensor:
         """(tokens, vocabulary): the logits after each token of one sequence."""
-        with self._autocast():
+        with self.autocast():
             output = self.module(input_ids=torch.tensor([tokens], device=self.device), use_cache=False)
         logits: Tensor = output.logits.squeeze(0).float()
         return logits
@@ -74,7 +74,7 @@ class Network:
         `cache` holds all but the last token. It is None at first, and always for a model that keeps none.
         """
         unread = torch.tensor([tokens if cache is None else tokens[-1:]], device=self.device)
-        with self._autocast():
+        with self.autocast():
             output = self.module(
                 input_ids=unread, use_cache=True, **({} if cache is None else {"cache": cache})
             )
@@ -100,7 +100,7 @@ class Network:
         finally:
             config._attn_implementation = before
 
-    def _autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[Any]:
         """A cached copy of a weight would outlive a CUDA graph's capture."""
         return torch.autocast(self.device.type, torch.bfloat16, self.bfloat16, torch.is_grad_enabled())
 

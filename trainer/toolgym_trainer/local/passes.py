@@ -39,7 +39,8 @@ class _Sequence(NamedTuple):
 def plan_passes(data: Sequence[Datum], max_tokens: int | None, ranks: int = 1) -> list[list[Pass]]:
     """Return rounds of one pass for each rank. A pass may be empty.
 
-    A pass is a prefix tree of at most `max_tokens` or of one longer sequence, or with None any one sequence.
+    A pass is a prefix tree of at most `max_tokens`, or with None any one sequence. A long sequence may have
+    half as many beside it, or a long prompt would be computed again for each of its samples.
     Ranks wait for each other in every layer, so a round's passes are made as alike in size as can be.
     """
     ordered = sorted(
@@ -92,7 +93,7 @@ def _cut_between_groups(sequences: Sequence[_Sequence], limit: int) -> list[Pass
 
 def _filled(sequences: Sequence[_Sequence], places: range, limit: int) -> Pass:
     first = sequences[places[0]]
-    own = Pass([first.number], first.length)
+    own, limit = Pass([first.number], first.length), max(limit, first.length + limit // 2)
     for place in places[1:]:
         number, length, shared = sequences[place]
         if shared < length and own.size + length - shared > limit:

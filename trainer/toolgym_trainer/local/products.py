@@ -21,7 +21,8 @@ def _product(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows @ weight.T`. oneDNN rearranges its second factor, which should be the smaller one."""
     multiply = torch.ops.mkldnn._linear_pointwise
     if len(rows) <= _FEW_ROWS and weight.is_contiguous():
-        result: Tensor = multiply(weight, rows.contiguous(), None, "none", [], "").T.contiguous()
+        transposed = multiply(weight, rows.contiguous(), None, "none", [], "")
+        result: Tensor = transposed.T.clone(memory_format=torch.contiguous_format)
     else:
         result = multiply(rows, weight, None, "none", [], "")
     return result
