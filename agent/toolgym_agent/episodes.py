@@ -4,7 +4,9 @@ import copy
 import json
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import TextIO
 
 import pydantic
@@ -14,6 +16,7 @@ from toolgym.errors import InputError
 from toolgym_agent.trajectory import Trajectory
 
 FORMAT = 1
+_OPENING = b'{"format": %d, ' % FORMAT
 _EPISODE = pydantic.TypeAdapter(Trajectory)
 
 
@@ -25,6 +28,15 @@ def write_episodes(file: TextIO, episodes: Iterable[Trajectory]) -> None:
 
 def load_episodes(path: str | os.PathLike[str]) -> list[Trajectory]:
     """Read the episodes that `toolgym eval` or `toolgym train` saved."""
+    with suppress(OSError, pydantic.ValidationError), Path(path).open("rb") as file:
+        if file.peek().startswith(_OPENING):  # as it was written, which is far quicker to read
+            lines = file.readlines()
+            if all(line.startswith(_OPENING) for line in lines):
+                return [_EPISODE.validate_json(line) for line in lines]
+    return _from_any_table(path)
+
+
+def _from_any_table(path: str | os.PathLike[str]) -> list[Trajectory]:
     episodes = []
     for row in load_rows(path):
         if (found := row["format"]) != FORMAT:

@@ -51,6 +51,8 @@ class Sample:
 
 
 class Sampler(Protocol):
+    """Whatever continues token ids, such as a backend's model."""
+
     async def sample(self, prompt: Sequence[int], params: SamplingParams) -> Sample: ...
 
 

@@ -79,6 +79,7 @@ class Trajectory:
         conversations: How an existing agent's messages divide into histories.
         states: In a game of several, what all seats saw before each of this one's turns.
         stop_strings: Text at which the task wants a reply to end.
+        trained: Whether its group was part of a training step's update.
     """
 
     task: str = ""
@@ -103,6 +104,7 @@ class Trajectory:
     conversations: list[Conversation] = field(default_factory=list)
     states: list[str] = field(default_factory=list)
     stop_strings: list[str] = field(default_factory=list)
+    trained: bool = False
 
     @property
     def reward(self) -> float | None:

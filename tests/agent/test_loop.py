@@ -11,7 +11,7 @@ from scripted import Says
 from support import call
 from toolgym import InfrastructureError, InputError
 from toolgym_agent import Budget, Reply, StopReason, Trajectory, load_episodes, rollout, score
-from toolgym_agent.episodes import write_episodes
+from toolgym_agent.episodes import _from_any_table, write_episodes
 from toolgym_agent.player import Player
 from toolgym_agent.scores import pass_at_k, wilson_interval
 from toolgym_agent.trajectory import Branch
@@ -187,6 +187,19 @@ def test_the_interval_of_graded_rewards_follows_their_spread():
 
 def test_one_graded_task_has_no_interval():
     assert score(scored([0.4])).interval is None
+
+
+def test_the_quick_reader_of_episodes_agrees_with_the_general_one(tmp_path, monkeypatch):
+    played = scored([1.0, 0.1 + 0.2])
+    played[0].messages = [
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "é", "n": [2**70, 1e-7]}]}
+    ]
+    played[0].branches, played[1].stop = [Branch([1, 2], [1], [-1 / 3], [3], [0])], StopReason.ERROR
+    with (path := tmp_path / "episodes.jsonl").open("w") as file:
+        write_episodes(file, played)
+    assert _from_any_table(path) == played
+    monkeypatch.delattr("toolgym_agent.episodes._from_any_table")
+    assert load_episodes(path) == played
 
 
 def test_saved_episodes_load_as_they_were(tmp_path):

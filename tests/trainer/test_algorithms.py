@@ -193,6 +193,7 @@ def late_reward(folder):
     return fmean(line["reward"] for line in metrics_of(folder)[-5:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [
@@ -216,6 +217,7 @@ def test_the_critic_learns_what_each_turn_is_worth(recipe, tmp_path):
     assert fmean(errors[-5:]) < errors[0] / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [[], ["lora.rank=16"]], ids=["full", "lora"])
 def test_a_kl_term_keeps_the_policy_near_its_start(recipe, tmp_path, lora):
     for weight in ("0.001", "3"):
@@ -225,6 +227,7 @@ def test_a_kl_term_keeps_the_policy_near_its_start(recipe, tmp_path, lora):
     assert tight[-1]["kl"] < loose[-1]["kl"] / 3
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_a_teacher_and_from_its_saved_episodes(recipe, tmp_path):
     train(recipe(*LEARNING), teacher := tmp_path / "teacher")
     distill = "algorithm=distill", f"algorithm.reference={teacher}"

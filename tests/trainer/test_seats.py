@@ -56,6 +56,7 @@ async def test_a_central_critic_values_the_state_that_no_seat_sees(recipe):
     assert [datum.inputs["returns"] for datum in model.data[4:]] == [[1.0], [1.0], [-1.0], [5.0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["grpo", "ippo", "mappo"])
 def test_a_seat_learns_to_beat_a_fixed_opponent(recipe, tmp_path, algorithm):
     register(task := f"test/Rock{algorithm}-v0", rock_paper_scissors, opponents={"player_1": lambda *_: 0})

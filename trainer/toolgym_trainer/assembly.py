@@ -2,10 +2,12 @@
 
 import functools
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 
-from toolgym.errors import InputError
-from toolgym_agent import Renderer, TokenPolicy
+from toolgym.errors import InputError, require_extra
+from toolgym_agent import Renderer, TokenPolicy, Trajectory
 from toolgym_agent.sampling import derive_seed
+from toolgym_trainer import files
 from toolgym_trainer.algorithms.advantages import ESTIMATORS
 from toolgym_trainer.algorithms.data import LOSS_INPUTS
 from toolgym_trainer.algorithms.demonstrations import Demonstrations, read_demonstrations
@@ -25,7 +27,39 @@ from toolgym_trainer.seats import SeatModels, SeatUpdaters
 from toolgym_trainer.settings import AlgorithmSettings
 from toolgym_trainer.stopping import Stop
 from toolgym_trainer.task_plan import TaskPlan
+from toolgym_trainer.trackers import Trackers
 from toolgym_trainer.vllm.model import VllmModel, check_vllm_settings, make_replicas
+
+
+@dataclass(frozen=True)
+class Checked:
+    pretrained: Pretrained
+    renderer: Renderer
+    seats: list[str]
+    demonstrations: list[Trajectory]
+
+
+def check_recipe(recipe: Recipe, plan: TaskPlan) -> Checked:
+    """All that needs no weights and no particular hardware."""
+    for name in recipe.trackers:
+        require_extra(name, f"trackers=[{name}]", [name])
+    algorithm, seats = recipe.algorithm, check_seats(plan, recipe)
+    pretrained = inspect_model(model_location(recipe.model))
+    renderer = pretrained.renderer(recipe.template_kwargs)
+    _check_algorithm(algorithm, pretrained)
+    test_questions = check_plan(plan, recipe.steps, renderer, pretrained.context_length)
+    saved = algorithm.episodes and read_demonstrations(
+        algorithm.episodes, algorithm.min_reward, test_questions
+    )
+    return Checked(pretrained, renderer, seats, saved or [])
+
+
+def check_hardware(recipe: Recipe) -> Backend:
+    location = model_location(recipe.model)
+    backend = make_backend(recipe.backend.name, location, recipe.backend.kwargs)
+    if recipe.sampler.name == "vllm":
+        check_vllm_settings(recipe.sampler, location, _adapter(recipe))
+    return backend
 
 
 async def assemble(
@@ -33,22 +67,17 @@ async def assemble(
 ) -> tuple[Run, str]:
     """Return the run at its last checkpoint, and a description of what it runs on."""
     location, algorithm, sampler = model_location(recipe.model), recipe.algorithm, recipe.sampler
-    lora, seats = _adapter(recipe), check_seats(plan, recipe)
-    backend = make_backend(recipe.backend.name, location, recipe.backend.kwargs)
+    backend, lora = check_hardware(recipe), _adapter(recipe)
     stack.push_async_callback(backend.close)
-    pretrained = inspect_model(location)
-    renderer, context_length = pretrained.renderer(recipe.template_kwargs), pretrained.context_length
-    _check_algorithm(algorithm, pretrained)
-    if sampler.name == "vllm":
-        check_vllm_settings(sampler, location, lora)
-    test_questions = check_plan(plan, recipe.steps, renderer, context_length)
-    steps_done = folder.checkpoints.last
+    checked = check_recipe(recipe, plan)
+    pretrained, renderer, seats = checked.pretrained, checked.renderer, checked.seats
+    context_length, steps_done = pretrained.context_length, folder.checkpoints.last
     position = folder.checkpoints.position(steps_done) if steps_done else Position()
     feed: Feed | None = None
     if algorithm.episodes:
-        saved = read_demonstrations(algorithm.episodes, algorithm.min_reward, test_questions)
         size = recipe.tasks_per_step * recipe.group_size
-        feed = Demonstrations(saved, renderer, context_length, size, recipe.seed, position)
+        feed = Demonstrations(checked.demonstrations, renderer, context_length, size, recipe.seed, position)
+    trackers = Trackers(stack, recipe, folder)
 
     models = {seat: await _open_model(backend, recipe, seat) for seat in seats or [""]}
     if steps_done:
@@ -85,9 +114,12 @@ async def assemble(
         test_policy=policy_at(temperature=recipe.eval.temperature),
         test_count=plan.test_count,
         monitor=monitor,
+        trackers=trackers,
         stop=stop,
         steps_done=steps_done,
     )
+    if core := getattr(pretrained.tokenizer, "backend_tokenizer", None):
+        files.write_text(folder.tokenizer, core.to_str())
     return run, description
 
 

@@ -17,7 +17,7 @@ class Child:
         self,
         command: Sequence[str],
         environment: Mapping[str, str],
-        log: IO[bytes] | None = None,
+        log: IO[bytes] | int | None = None,
         keep: Sequence[int] = (),
     ) -> None:
         self._watcher = subprocess.Popen(["/bin/sh", "-c", _WATCHER], stdin=subprocess.PIPE, process_group=0)

@@ -1,5 +1,6 @@
 """The training loop. Whether it is synchronous is the feed's business."""
 
+import functools
 import logging
 import time
 from contextlib import suppress
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolgym.errors import ToolgymError
-from toolgym_agent import Policy, load_episodes
+from toolgym_agent import Policy, Trajectory, load_episodes
 from toolgym_trainer import run_folder
 from toolgym_trainer.algorithms.update import Updater
 from toolgym_trainer.backend import Model
@@ -16,9 +17,11 @@ from toolgym_trainer.metrics import episode_metrics, eval_rewards, staleness_met
 from toolgym_trainer.monitor import Monitor
 from toolgym_trainer.playing import NothingToLearnError, Players
 from toolgym_trainer.recipe import Recipe
+from toolgym_trainer.reporting import Reporter
 from toolgym_trainer.run_folder import RunFolder
 from toolgym_trainer.seats import SeatModels, SeatUpdaters
 from toolgym_trainer.stopping import Stop, StoppedError
+from toolgym_trainer.trackers import Trackers
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +37,7 @@ class Run:
     test_policy: Policy
     test_count: int
     monitor: Monitor
+    trackers: Trackers
     stop: Stop
     steps_done: int
     _between_steps: bool = True
@@ -41,9 +45,9 @@ class Run:
     async def to_the_end(self) -> dict[str, Any]:
         """Return the summary."""
         try:
-            before = await self._evaluate("eval_before", 0)
+            before = await self._reported_test("eval_before", 0)
             await self._take_steps()
-            after = await self._evaluate("eval_after", self.steps_done)
+            after = await self._reported_test("eval_after", self.steps_done)
         except StoppedError:
             await self._save_and_stop_sampling()
             logger.warning("Stopped after step %d. Continue with --resume.", self.steps_done)
@@ -69,19 +73,19 @@ class Run:
 
     async def _take_steps(self) -> None:
         if self._is_test_step() and self.folder.checkpoints.test_reward(self.steps_done) is None:
-            rewards = await self._evaluate("eval_reward", self.steps_done)  # a stop cut it short
+            rewards = await self._reported_test("eval_reward", self.steps_done)  # a stop cut it short
             self.folder.add_to_last_line(rewards)
             self.folder.checkpoints.note_test_reward(self.steps_done, rewards["eval_reward"])
         try:
             while self.steps_done < self.recipe.steps:
-                await self._close_step(await self._step())
+                await self._close_step(*await self._step())
         except NothingToLearnError as error:
             if not self.model.version:
                 raise
             logger.warning("Ending early, since %s.", error)
             await self._save_and_stop_sampling()
 
-    async def _step(self) -> dict[str, Any]:
+    async def _step(self) -> tuple[dict[str, Any], list[Trajectory]]:
         started = time.perf_counter()
         self.monitor.on_phase("sampling", self.recipe.tasks_per_step * self.recipe.group_size)
         batch = await self.stop.unless_stopped(self.feed.next_batch())
@@ -96,25 +100,25 @@ class Run:
         self.steps_done += 1
 
         seconds = {"sample_seconds": sampled - started, "learn_seconds": time.perf_counter() - sampled}
+        for episode in batch.episodes:
+            episode.trained = episode.group in groups_trained and episode.reward is not None
         self.folder.save_episodes("step", self.steps_done, batch.episodes)
-        return (
-            {"step": self.steps_done}
-            | episode_metrics(batch.episodes, groups_trained)
-            | staleness
-            | update
-            | seconds
-        )
+        metrics = episode_metrics(batch.episodes, groups_trained) | staleness | update | seconds
+        return {"step": self.steps_done} | metrics, batch.episodes
 
-    async def _close_step(self, metrics: dict[str, Any]) -> None:
+    async def _close_step(self, metrics: dict[str, Any], episodes: list[Trajectory]) -> None:
         """Test, log and save, in that order, so that a checkpoint's step is always in the log."""
-        recipe, step = self.recipe, self.steps_done
+        recipe, step, started = self.recipe, self.steps_done, time.perf_counter()
         try:
-            if self._is_test_step():
-                metrics |= await self._evaluate("eval_reward", step)
+            if tested := await self._test(step) if self._is_test_step() else []:
+                metrics |= eval_rewards("eval_reward", tested)
+                metrics["test_seconds"] = time.perf_counter() - started
         finally:
             self.folder.log(metrics)
             self._between_steps = True
-            self.monitor.on_step(metrics)
+            self._reporter.step(metrics, episodes)
+        if tested:
+            self._reporter.test(step, tested)
         reward = metrics.get("eval_reward")
         is_best = (
             reward is not None and recipe.checkpoint.best and self.folder.checkpoints.would_be_best(reward)
@@ -137,12 +141,22 @@ class Run:
             await checkpoints.save(self.model, self.steps_done, self.feed.position, test_reward)
             checkpoints.prune(self.recipe.checkpoint)
 
-    async def _evaluate(self, key: str, step: int) -> dict[str, Any]:
+    @functools.cached_property
+    def _reporter(self) -> Reporter:
+        """Made at the first test, by when a resumed folder has been rewound."""
+        return Reporter(self.recipe, self.folder, self.monitor, self.trackers)
+
+    async def _reported_test(self, key: str, step: int) -> dict[str, Any]:
+        reporter = self._reporter  # before the test is saved, or it would take it for an old one
+        reporter.test(step, episodes := await self._test(step))
+        return eval_rewards(key, episodes)
+
+    async def _test(self, step: int) -> list[Trajectory]:
         saved = self.folder.episodes("eval", step)
         if saved.exists():
-            return eval_rewards(key, load_episodes(saved))
+            return load_episodes(saved)
         self.monitor.on_phase("testing", self.test_count)
         episodes = await self.stop.unless_stopped(self.players.test(self.test_policy))
         self.folder.save_episodes("eval", step, episodes)
         self.monitor.on_eval(step, episodes)
-        return eval_rewards(key, episodes)
+        return episodes

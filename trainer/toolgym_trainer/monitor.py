@@ -23,3 +23,6 @@ class Monitor:
 
     def on_eval(self, step: int, episodes: Sequence[Trajectory]) -> None:
         """The test tasks were played, after `step` steps."""
+
+    def on_warning(self, warning: Mapping[str, Any], examples: Sequence[Trajectory]) -> None:
+        """The run seems to be going wrong. `warning` has the `step`, `kind`, `task` and `text`."""

@@ -9,6 +9,7 @@ from toolgym_agent import Budget, Policy, Trajectory, rollout
 from toolgym_agent.player import Player, all_of, giving_up
 from toolgym_agent.sampling import derive_seed
 from toolgym_trainer.feed import Batch
+from toolgym_trainer.strict import StrictVerifier
 from toolgym_trainer.task_plan import TaskPlan, TaskSource, naming
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Players:
         self._players = {
             source.name: self._player(source, source.train_envs, policy) for source in plan.sources
         }
+        self._strict = {source.name: StrictVerifier(source) for source in plan.sources}
         self._failing_steps: Counter[str] = Counter()
         self._tied_steps = 0
 
@@ -39,9 +41,24 @@ class Players:
         draw = self._plan.draw(number)
         with naming(draw.source.name):
             player = self._players[draw.source.name]
-            return await player.play_group(
+            episodes = await player.play_group(
                 draw.index, group=draw.group, size=self._group_size, seed=draw.seed
             )
+        await self._strict[draw.source.name].judge(episodes)
+        return episodes
+
+    async def play_one_of_each(self) -> list[Trajectory]:
+        """Any failure is raised."""
+        episodes = []
+        for source in self._plan.sources:
+            player = self._players[source.name]
+            with naming(source.name):
+                own = await player.play_group(source.task_at(0), group=0, size=1, seed=source.seed)
+                await self._strict[source.name].judge(own)
+                if failure := player.last_failure or self._strict[source.name].failure:
+                    raise giving_up("the episode", failure) from failure
+            episodes += own
+        return episodes
 
     async def test(self, policy: Policy) -> list[Trajectory]:
         parts = await all_of(self._test(source, policy) for source in self._plan.sources)

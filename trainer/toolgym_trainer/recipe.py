@@ -59,6 +59,12 @@ class Recipe(Section):
     rollout: RolloutSettings = RolloutSettings()
     ray_address: Name | None = None
     checkpoint: CheckpointSettings = CheckpointSettings()
+    trackers: list[Literal["tensorboard", "wandb"]] = Field(default=[])
+
+    @pydantic.field_validator("trackers", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value or []
 
     @pydantic.model_validator(mode="after")
     def _has_tasks(self) -> Self:

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import operator
 import os
 import platform
 from collections.abc import Iterable, Mapping
@@ -22,7 +23,7 @@ from toolgym_trainer.settings_text import dump_yaml, parse_yaml
 
 FORMAT = 1
 _PACKAGES = ("toolgym", "gymnasium", "torch", "transformers", "peft", "ray", "vllm")
-_MAY_CHANGE_ON_RESUME = ("steps", "checkpoint", "backend", "sampler", "rollout", "ray_address")
+_MAY_CHANGE_ON_RESUME = ("steps", "checkpoint", "backend", "sampler", "rollout", "ray_address", "trackers")
 _LOCK_FILE = ".lock"
 
 
@@ -33,6 +34,8 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.logs = path / "logs"
         self.scratch = path / "scratch"
+        self.tokenizer = path / "tokenizer.json"
+        self._warnings = path / "warnings.jsonl"
         self._metrics = path / "metrics.jsonl"
         self._summary = path / "summary.json"
         self._episodes = path / "episodes"
@@ -58,6 +61,24 @@ class RunFolder:
             raise InputError(f"{self.path} holds no run to resume")
         return load_recipe(self.config, overrides)
 
+    def settings(self) -> dict[str, Any]:
+        """As they are written, unchecked."""
+        settings = parse_yaml(self.config.read_bytes(), str(self.config))
+        if not isinstance(settings, dict) or "versions" not in settings:
+            raise InputError(f"{self.config} is not a run's")
+        if (found := settings.get("format")) != FORMAT:
+            raise InputError(f"{self.config} has format {found!r}, and this toolgym reads {FORMAT}")
+        return settings
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return _records(self._metrics)
+
+    def warnings(self) -> list[dict[str, Any]]:
+        return _records(self._warnings)
+
+    def episode_files(self) -> list[tuple[str, int, Path]]:
+        return [(path.name.partition("-")[0], step, path) for step, path in by_step(self._episodes)]
+
     def lock(self) -> None:
         """Keep other processes out until `unlock`, or until this one dies."""
         try:
@@ -76,7 +97,7 @@ class RunFolder:
                 raise InputError(
                     f"{key} differs from {self.config}; only {', '.join(_MAY_CHANGE_ON_RESUME)} may change"
                 )
-        versions = parse_yaml(self.config.read_bytes(), str(self.config)).get("versions", {})
+        versions = self.settings()["versions"]
         for key, now in _sources(recipe).items():
             if versions.get(key) != now:
                 raise InputError(f"{key} was {versions.get(key)} when the run began, and is now {now}")
@@ -123,6 +144,8 @@ class RunFolder:
                 path.unlink()
         if self._metrics.exists():
             os.truncate(self._metrics, sum(map(len, self._lines()[:step])))
+        if self._warnings.exists():
+            self._write_warnings(each for each in self.warnings() if each["step"] <= step)
         files.write_text(self.config, _config_text(recipe, rows))
 
     def episodes(self, kind: str, step: int) -> Path:
@@ -145,11 +168,34 @@ class RunFolder:
         *earlier, last = (line.decode() for line in self._lines())
         files.write_text(self._metrics, "".join([*earlier, json.dumps(json.loads(last) | metrics), "\n"]))
 
+    def add_warning(self, warning: Mapping[str, Any]) -> None:
+        self._write_warnings([*self.warnings(), warning])
+
+    def _write_warnings(self, warnings: Iterable[Mapping[str, Any]]) -> None:
+        files.write_text(self._warnings, "".join(json.dumps(each) + "\n" for each in warnings))
+
     def save_summary(self, summary: Mapping[str, Any]) -> None:
         files.write_text(self._summary, json.dumps(summary, indent=2) + "\n")
 
     def _lines(self) -> list[bytes]:
         return self._metrics.read_bytes().splitlines(keepends=True) if self._metrics.exists() else []
+
+
+def _records(path: Path) -> list[dict[str, Any]]:
+    """A last line with no end may still be being written."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                records.append(dict(json.loads(line, parse_constant=lambda _: None)))
+                operator.index(records[-1].get("step", ""))
+        except (ValueError, TypeError) as error:
+            if line.endswith(b"\n"):
+                raise InputError(
+                    f"{path}, line {number} is not a step's record: {describe(error)}"
+                ) from error
+    return records
 
 
 def model_location(name: str) -> str:

@@ -50,6 +50,7 @@ class EnvSettings(Section):
     max_seconds: Positive | None = None
     max_context_tokens: Count | None = None
     when_full: WhenFull = "stop"
+    strict_verifier: Name | None = None
 
 
 class MixedTask(EnvSettings):

@@ -27,6 +27,8 @@ class Reply:
 
 
 class Policy(Protocol):
+    """Whatever gives the assistant's replies."""
+
     async def reply(self, episode: Trajectory, *, max_tokens: int, seed: int) -> Reply:
         """Continue `episode.messages`. An `InfrastructureError` makes the loop try the episode again.
 
