@@ -43,10 +43,25 @@ def run(*arguments: object) -> tuple[dict, float, float]:
     return json.loads(output), time.perf_counter() - started, peak
 
 
+def plot(folders: list[Path], file: Path) -> None:
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(6.4, 2.4), layout="constrained")
+    for folder in folders:
+        lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        steps, rewards = ([line[key] for line in lines] for key in ("step", "reward"))
+        axes.plot(steps, rewards, ".-", label=folder.name.replace("-", " "))
+    axes.set(xlabel="step", ylabel="training reward", ylim=(0, 1.03))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(file, dpi=100)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="a folder for the runs")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--plot", type=Path, help="draw the learning curves to this file")
     arguments = parser.parse_args()
     for seed in arguments.seeds:
         folder = arguments.out.resolve() / f"seed-{seed}"
@@ -62,6 +77,8 @@ def main() -> None:
             "peak_gib": round(peak, 2),
         }
         print(json.dumps(result), flush=True)
+    if arguments.plot:
+        plot([arguments.out / f"seed-{seed}" for seed in arguments.seeds], arguments.plot)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import typer
 
 from toolgym.errors import InputError, ToolgymError
 from toolgym_cli.checking import audit, check
+from toolgym_cli.doctor import doctor
 from toolgym_cli.evaluate import evaluate
 from toolgym_cli.export import export
 from toolgym_cli.listing import list_tasks
@@ -19,6 +20,7 @@ from toolgym_cli.proxy import proxy
 from toolgym_cli.serve import serve
 from toolgym_cli.terminal import LogHandler, note
 from toolgym_cli.train import train
+from toolgym_cli.view import view
 
 _INTERRUPTED = 130
 
@@ -33,12 +35,14 @@ app.command("list")(list_tasks)
 app.command("play")(play)
 app.command("eval")(evaluate)
 app.command("train")(train)
+app.command("view")(view)
 app.command("export")(export)
 app.command("serve")(serve)
 app.command("proxy")(proxy)
 app.command("check")(check)
 app.command("audit")(audit)
 app.command("new")(new)
+app.command("doctor")(doctor)
 
 
 def main() -> None:

@@ -22,6 +22,8 @@ stdout = Console(soft_wrap=True)
 stderr = Console(stderr=True, soft_wrap=True)
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_MOST_MESSAGES = 8
+_MOST_CHARACTERS = 800
 _ROLE_STYLES = {"user": "cyan", "assistant": "green", "tool": "yellow"}
 
 
@@ -49,6 +51,23 @@ def show_seat(console: Console, seat: str) -> None:
 def show_outcome(console: Console, episode: Trajectory) -> None:
     reward = "no reward" if episode.reward is None else f"reward {episode.reward:g}"
     console.print(plain(f"{reward} ({episode.stop}{': ' if episode.reason else ''}{episode.reason})", "bold"))
+
+
+def show_episode(console: Console, episode: Trajectory) -> None:
+    """From its question on, with the middle of a long episode or message left out."""
+    messages = episode.messages[max(episode.opening - 1, 0) :]
+    if (hidden := len(messages) - _MOST_MESSAGES) > 1:
+        gap = {"role": "", "content": f"[{hidden} more messages]"}
+        messages = [*messages[: _MOST_MESSAGES // 2], gap, *messages[-_MOST_MESSAGES // 2 :]]
+    show_messages(
+        console, ({"role": each["role"], "content": _brief(message_text(each))} for each in messages)
+    )
+    show_outcome(console, episode)
+
+
+def _brief(text: str) -> str:
+    half, hidden = _MOST_CHARACTERS // 2, len(text) - _MOST_CHARACTERS
+    return text if hidden < half else f"{text[:half]}\n[{hidden} more characters]\n{text[-half:]}"
 
 
 def progress_bars() -> Progress:

@@ -1,6 +1,7 @@
 """`toolgym train`"""
 
 import json
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,13 +13,13 @@ from typer import Argument, Option
 import toolgym_trainer
 from toolgym import InputError
 from toolgym_agent import Trajectory, score
+from toolgym_cli.dry_run import show_dry_run
 from toolgym_cli.options import Json
-from toolgym_cli.terminal import note, plain, progress_bars, show_messages, show_outcome, stderr, stdout
+from toolgym_cli.terminal import note, plain, progress_bars, show_episode, stderr, stdout
 from toolgym_trainer.run_folder import RunFolder
 
 
 def train(
-    out: Annotated[Path, Option(help="A new folder for the run.")],
     arguments: Annotated[
         list[str] | None,
         Argument(
@@ -26,8 +27,13 @@ def train(
             help="A shipped recipe or a YAML file, by default the quick start; then settings to change.",
         ),
     ] = None,
+    out: Annotated[Path | None, Option(help="A new folder for the run.")] = None,
     resume: Annotated[
         bool, Option("--resume", help="Continue the run in --out from its last checkpoint.")
+    ] = False,
+    dry_run: Annotated[
+        bool,
+        Option("--dry-run", help="Check the recipe, play one episode of each task, and estimate memory."),
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -37,13 +43,21 @@ def train(
     if len(names) > 1:
         raise InputError(f"expected key=value, not {names[1]!r}")
     source = names[0] if names else None
-    folder = RunFolder(out.expanduser())
-    if resume and source is None and (folder.config.exists() or not overrides):
+    folder = out and RunFolder(out.expanduser())
+    if resume and folder and source is None and (folder.config.exists() or not overrides):
         recipe = folder.recipe(overrides)
     else:
         recipe = toolgym_trainer.load_recipe(source, overrides)
+    if dry_run:
+        resumed = folder if resume and folder and folder.config.exists() else None
+        if folder and not resumed:
+            folder.check_unused()
+        show_dry_run(recipe, as_json, resumed)
+        return
+    if out is None:
+        raise InputError("name a folder for the run with --out, or try the recipe with --dry-run")
     with progress_bars() as bars:
-        summary = toolgym_trainer.train(recipe, out, resume=resume, monitor=_Display(bars))
+        summary = toolgym_trainer.train(recipe, out, resume=resume, monitor=_Display(bars, out))
     if not summary:  # one of torchrun's other ranks
         return
     if as_json:
@@ -59,7 +73,8 @@ def train(
 class _Display(toolgym_trainer.Monitor):
     """A line for each step, above bars that show only on a terminal."""
 
-    def __init__(self, bars: Progress) -> None:
+    def __init__(self, bars: Progress, out: Path) -> None:
+        self._out = out
         self._bars = bars
         self._steps_bar = bars.add_task("steps", visible=False)
         self._phase_bar = bars.add_task("starting", total=None)
@@ -68,6 +83,7 @@ class _Display(toolgym_trainer.Monitor):
 
     def on_start(self, description: str, steps_done: int, steps: int) -> None:
         note(f"Training {description}" + (f", after step {steps_done}" if steps_done else ""), "bold")
+        note(f"To watch it: toolgym view {shlex.quote(str(self._out))}", "dim")
         self._steps = steps
         self._bars.update(self._steps_bar, completed=steps_done, total=steps, visible=True)
 
@@ -100,6 +116,8 @@ class _Display(toolgym_trainer.Monitor):
         when = f"after step {step}" if step else "before training"
         note(f"Test reward {when}: {score(episodes).mean:.3f}", "bold")
         if step in (0, self._steps):
-            episode = episodes[0]
-            show_messages(stderr, episode.messages[max(episode.opening - 1, 0) :])
-            show_outcome(stderr, episode)
+            show_episode(stderr, episodes[0])
+
+    def on_warning(self, warning: Mapping[str, Any], examples: Sequence[Trajectory]) -> None:
+        note(f"Warning: {warning['text']}", "bold yellow")
+        show_episode(stderr, examples[0])

@@ -1,0 +1,1 @@
+"""The run viewer: one page, whose data a server gives it or a file holds."""

@@ -1,0 +1,95 @@
+"""`doctor` and `train --dry-run`."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import learning  # noqa: F401  it registers tasks
+from toolgym import InfrastructureError, InputError, register
+from toolgym_cli.dry_run import show_dry_run
+from toolgym_trainer import LoraParams, load_recipe, make_backend
+from toolgym_trainer.memory import estimate_memory
+from toolgym_trainer.rehearsal import rehearse
+from toolgym_trainer.run_folder import RunFolder
+
+
+def toolgym(*arguments, cwd=None, **environment):
+    command = [sys.executable, "-m", "toolgym_cli", *arguments]
+    return subprocess.run(command, env=os.environ | environment, cwd=cwd, capture_output=True, text=True)
+
+
+def test_doctor_runs_a_script_in_each_sandbox(backend):
+    result = toolgym("doctor", backend.replace("local", "sandbox"))
+    assert (result.returncode, result.stdout.split()[1], "ran a script" in result.stdout) == (
+        0,
+        "works",
+        True,
+    )
+
+
+def test_doctor_tells_missing_from_broken_and_gives_each_a_fix(tmp_path):
+    (tmp_path / "torch.py").write_text("import os; os.abort()")
+    result = toolgym(
+        *("doctor", "sandbox", "docker", "torch", "--json"),
+        PATH=str(tmp_path),
+        PYTHONPATH=os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]),
+        DOCKER_HOST=f"unix://{tmp_path}/no.sock",
+    )
+    found = json.loads(result.stdout)
+    assert [each["state"] for each in found.values()] == ["missing", "broken", "broken"]
+    assert "apt install bubblewrap" in found["sandbox"]["fix"]
+    assert ("DOCKER_HOST" in found["docker"]["fix"], "SIGABRT" in found["torch"]["detail"]) == (True, True)
+    assert result.returncode == 1
+
+
+def test_a_dry_run_plays_each_task_and_writes_nothing(tiny_model, tmp_path):
+    mix = "mix.a.id=toolgym/Math-v0", "mix.b.id=toolgym/FrozenLake-v0", "mix.b.max_reply_tokens=64"
+    settings = f"model={tiny_model('talker')}", "steps=1", *mix
+    result = toolgym("train", "--dry-run", "--json", "--out", "run", *settings, cwd=tmp_path)
+    found = json.loads(result.stdout)
+    assert ([each["task"] for each in found["episodes"]], found["notes"]) == (["a", "b"], [])
+    assert (found["memory"]["total"], [*tmp_path.iterdir()]) == (sum(found["memory"]["parts"].values()), [])
+
+
+@pytest.fixture
+def recipe(tiny_model):
+    return lambda *more: load_recipe(None, [f"model={tiny_model('talker')}", "env.id=test/Digits-v0", *more])
+
+
+def test_a_dry_run_finds_what_would_end_the_run(recipe, tiny_model, tmp_path):
+    register("test/Crash-v0", data=[{"question": "a"}, {"question": "b"}], verifier=lambda *_: 1 / 0)
+    with pytest.raises(InfrastructureError, match="ZeroDivisionError"):
+        rehearse(recipe("env.id=test/Crash-v0"))
+    with pytest.raises(InputError, match="micro_batch_tokens"):
+        rehearse(recipe("backend.kwargs.micro_batch_tokens=many"))
+    with pytest.raises(InputError, match="there is no device mps"):
+        rehearse(recipe("backend.kwargs.device=mps"))
+    (folder := RunFolder(tmp_path)).create(recipe(), "rows")
+    with pytest.raises(InputError, match="seed differs"):
+        rehearse(recipe("seed=1"), folder)
+    assert (
+        "cut off" in rehearse(recipe("env.max_reply_tokens=1", f"model={tiny_model('llama')}")).unchecked[0]
+    )
+    with pytest.raises(InputError, match="there is no command"):
+        rehearse(recipe("sampler=vllm", "sampler.command=absent"))
+
+
+def test_a_gpu_recipe_can_be_tried_without_one(recipe, monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    show_dry_run(recipe("backend=fsdp", "backend.kwargs={device: cuda, ranks: 4}"), as_json=False)
+    out, notes = capsys.readouterr()
+    assert ("on cuda, for each of 4 ranks" in out, "no GPU" in notes, "fixed reply" in notes) == (True,) * 3
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("rank", [None, 4])
+async def test_the_estimate_counts_the_parameters_that_a_backend_has(recipe, tiny_model, rank):
+    backend = make_backend("local", tiny_model("talker"), {})
+    trained = (await backend.open(rank and LoraParams(rank=rank))).weights.parameters.values()
+    await backend.close()
+    estimate = estimate_memory(recipe(*[f"lora.rank={rank}"] * bool(rank)), 100)
+    frozen = estimate.parameters if rank else 0
+    assert estimate.parts["weights and optimizer"] == 16 * sum(each.numel() for each in trained) + 4 * frozen
