@@ -1,5 +1,6 @@
 """The manual's Python examples run, and its reference pages are whole."""
 
+import importlib
 import json
 import os
 import re
@@ -22,7 +23,14 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name != "README.md"))
+        for page in PAGES
+        if examples(page)
+    ],
+)
 def test_a_pages_examples_run(page, tiny_model, tmp_path, request):
     if page.name in ("sandboxes.md", "code-tasks.md"):
         request.getfixturevalue("local")
@@ -79,10 +87,28 @@ def test_every_setting_is_explained():
     assert [name for name in setting_names(Recipe) if f"`{name}`" not in page] == []
 
 
+@pytest.mark.parametrize(
+    "module",
+    [
+        *("toolgym", "toolgym.verifiers", "toolgym_sandboxes", "toolgym_agent", "toolgym_trainer"),
+        *(f"toolgym_tasks.{name}" for name in ("math", "code", "terminal", "sql", "search")),
+        "toolgym_trainer.bridges",
+    ],
+)
+def test_every_public_name_is_listed_and_has_a_docstring(module):
+    page, found = (ROOT / "docs/api.md").read_text(encoding="utf-8"), importlib.import_module(module)
+    assert [name for name in found.__all__ if not (f"{name}`" in page and getattr(found, name).__doc__)] == []
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / (name or page.name)
+            assert target.exists(), f"{page.name} links to {name}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+                assert anchor in slugs, f"{page.name} links to {name}#{anchor}"
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -19,7 +19,7 @@ FILES = {
 SANDBOXES = {"Code": "local", "HumanEval": "local", "MBPP": "local", "APPS": "local", "Terminal": "docker"}
 NEED_ARGUMENTS = ("SkyRL", "Verifiers")  # test_libraries.py checks them
 NAMES = [
-    spec.name
+    pytest.param(spec.name, marks=[pytest.mark.slow] * (spec.name in SANDBOXES or spec.name in FILES))
     for spec in task_specs().values()
     if spec.namespace == "toolgym" and spec.name not in NEED_ARGUMENTS
 ]

@@ -163,6 +163,7 @@ def test_a_pickled_object_in_a_row_is_never_built(tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "file", "count"),
     [

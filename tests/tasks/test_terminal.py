@@ -11,6 +11,8 @@ from support import call, containers_of, eventually
 from toolgym import InfrastructureError, InputError
 from toolgym_sandboxes.engine import engine
 
+pytestmark = pytest.mark.slow
+
 BASE = "ARG TOOLGYM_BASE\nFROM ${TOOLGYM_BASE}\nWORKDIR /app\n"
 CHECK = (
     '#!/bin/sh\nif [ "$(cat /app/out)" = right ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt\n'

@@ -21,7 +21,10 @@ from toolgym import InputError
 from toolgym_tinker.server.store import Store
 
 TOKENS = [*range(30, 45)]
-pytestmark = pytest.mark.filterwarnings("ignore::tinker.ExperimentalWarning", "ignore:DEPRECATED")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::tinker.ExperimentalWarning", "ignore:DEPRECATED"),
+]
 
 
 @pytest.fixture
@@ -199,7 +202,6 @@ def test_what_only_the_hosted_service_has_is_refused_at_once(new_client, rest):
             ask().result()
 
 
-@pytest.mark.slow
 def test_every_acknowledged_checkpoint_outlives_a_kill(server, tmp_path):
     with serve(server.model, tmp_path) as first:
         client = first.connect().create_lora_training_client(server.model, 4).result()

@@ -54,6 +54,7 @@ def run_python(server, *arguments):
     assert result.returncode == 0, result.stderr[-3000:]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::FutureWarning")
 def test_a_run_learns_through_the_server_resumes_and_exports(recipe, talker, tmp_path):
     settings = "tasks_per_step=4", "rollout.staleness=1", "optimizer.learning_rate=0.005"
@@ -70,6 +71,7 @@ def test_a_run_learns_through_the_server_resumes_and_exports(recipe, talker, tmp
     assert local["eval_before"] == pytest.approx(summary["eval_after"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::FutureWarning")
 @pytest.mark.parametrize("algorithm", ["name=grpo", "name=gspo", "loss=dro"])
 def test_a_run_through_the_server_is_the_run_in_process(recipe, tmp_path, algorithm):

@@ -21,6 +21,8 @@ from toolgym import InputError
 from toolgym_tinker.server import limits, wire
 from toolgym_tinker.server.turns import Turns
 
+pytestmark = pytest.mark.slow
+
 SECRET = "tml-0123456789abcdef"
 PROMPT = tinker.ModelInput.from_ints([1, 2, 3])
 SMALL = {
@@ -56,7 +58,6 @@ def test_loopback_takes_any_key_and_a_configured_one_is_required(server, strict)
     assert httpx.get(f"{strict.url}/oai/api/v1/models").status_code == 401
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "key", "message"),
     [
@@ -107,7 +108,6 @@ def test_limits_refuse_and_room_comes_back(strict):
         assert learn(service.create_lora_training_client("mine", 2).result(), [1, 2]).metrics
 
 
-@pytest.mark.slow
 def test_a_silent_session_ends_and_one_with_heartbeats_does_not(strict):
     with strict.connect(SECRET) as service, strict.http(SECRET) as http:
         client = service.create_lora_training_client("mine", 2).result()
