@@ -20,7 +20,8 @@ BLOCK = 128
 @functools.cache
 def compiled_attention() -> Callable[..., Any]:
     """Past its limit torch would fall back, silently but for `fullgraph`, to attention over all pairs."""
-    return torch.compile(flex_attention, fullgraph=True, recompile_limit=64)
+    options: dict[str, Any] = {"fullgraph": True, "recompile_limit": 64}
+    return torch.compile(flex_attention, **options)
 
 
 class FlexBatch:
