@@ -171,7 +171,7 @@ def test_each_episode_starts_clean(pool, mess, nap):
         sandbox.run(f"setsid {nap} & {mess}")
         sandbox.session("python").run("import math; math.pi = 3")
         assert eventually(lambda: processes_with(nap))
-    assert not processes_with(nap)
+    assert eventually(lambda: not processes_with(nap), 10)  # closing does not wait for the cleaning
     with pool.open() as sandbox:
         assert (
             sandbox.run("find /tmp /dev/shm /dev/mqueue -mindepth 1; touch new && echo fine").stdout

@@ -20,6 +20,7 @@ from learning import Talk, episodes_of, metrics_of, start_training, steps_logged
 from support import eventually, share_of_digits
 from toolgym import InfrastructureError, InputError, register
 from toolgym_trainer import Monitor, load_recipe, losses, train
+from toolgym_trainer.run_folder import RunFolder
 from toolgym_trainer.task_plan import plan_tasks
 
 KILLS = 20
@@ -115,6 +116,7 @@ def assert_same_result(found, expected):
     summary = json.loads((expected / "summary.json").read_text())
     assert json.loads((found / "summary.json").read_text()) == summary
     assert history(found) == history(expected)
+    assert RunFolder(found).warnings() == RunFolder(expected).warnings()
     assert sorted(path.relative_to(found) for path in found.rglob("*")) == sorted(
         path.relative_to(expected) for path in expected.rglob("*")
     )

@@ -1,9 +1,11 @@
 """Telling a run's monitor and trackers of its steps and tests, and recording what those warn of."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from toolgym_agent import Trajectory
+from toolgym import InputError
+from toolgym_agent import Trajectory, load_episodes
 from toolgym_trainer.metrics import eval_rewards
 from toolgym_trainer.monitor import Monitor
 from toolgym_trainer.recipe import Recipe
@@ -23,6 +25,8 @@ class Reporter:
         )
         self._samples = not recipe.algorithm.episodes
         self._watch = Watch(folder.metrics(), folder.warnings(), recipe.algorithm.compares_within_groups)
+        with suppress(InputError):  # old episodes may have been deleted, to save room
+            self._watch.recall(lambda step: load_episodes(folder.episodes("step", step)))
 
     def step(self, metrics: Mapping[str, Any], episodes: Sequence[Trajectory]) -> None:
         self._monitor.on_step(metrics)

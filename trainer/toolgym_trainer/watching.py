@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, variance
 from typing import Any
@@ -64,6 +64,14 @@ class Watch:
             if "eval_reward" in line:
                 self.after_test(line["step"], line.get("eval_reward_by_task", {"": line["eval_reward"]}), [])
 
+    def recall(self, episodes_of: Callable[[int], Sequence[Trajectory]]) -> None:
+        """Read the latest steps' episodes again, so that a resumed run warns as an unbroken one does."""
+        recent = {name: [line["step"] for line in own.lines[-WINDOW:]] for name, own in self._tasks.items()}
+        for step in sorted({step for steps in recent.values() for step in steps}):
+            episodes = episodes_of(step)
+            for name in (name for name, steps in recent.items() if step in steps):
+                self._tasks[name].remember(step, _scored(episodes, name))
+
     def after_step(self, line: Mapping[str, Any], episodes: Sequence[Trajectory]) -> list[Sign]:
         return [
             sign
@@ -102,8 +110,7 @@ class _TaskWatch:
         self._ties_matter = ties_matter
         self._recent: deque[list[_Seen]] = deque(maxlen=WINDOW)
 
-    def signs(self, episodes: list[Trajectory]) -> Iterator[Sign]:
-        step = self.lines[-1]["step"]
+    def remember(self, step: int, episodes: list[Trajectory]) -> None:
         self._recent.append(
             [
                 _Seen(
@@ -116,6 +123,9 @@ class _TaskWatch:
                 for each in episodes
             ]
         )
+
+    def signs(self, episodes: list[Trajectory]) -> Iterator[Sign]:
+        self.remember(self.lines[-1]["step"], episodes)
         seen = [each for own in self._recent for each in own]
         yield from self._strict_gap(episodes)
         yield from self._collapse(episodes)
