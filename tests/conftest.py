@@ -72,3 +72,8 @@ def local():
 @pytest.fixture(scope="session")
 def docker():
     return require_sandbox("docker")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest start first, so that one process is not left with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_cluster.py")
