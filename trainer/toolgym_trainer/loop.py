@@ -109,8 +109,10 @@ class Run:
     async def _close_step(self, metrics: dict[str, Any], episodes: list[Trajectory]) -> None:
         """Test, log and save, in that order, so that a checkpoint's step is always in the log."""
         recipe, step, started = self.recipe, self.steps_done, time.perf_counter()
+        tested: list[Trajectory] = []
         try:
-            if tested := await self._test(step) if self._is_test_step() else []:
+            if self._is_test_step():
+                tested = await self._test(step)
                 metrics |= eval_rewards("eval_reward", tested)
                 metrics["test_seconds"] = time.perf_counter() - started
         finally:

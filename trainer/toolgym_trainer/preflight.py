@@ -5,6 +5,7 @@ from itertools import islice
 
 from toolgym import ChatVectorEnv, InputError
 from toolgym.chat.messages import message_text
+from toolgym.checks.subject import GIVING_UP
 from toolgym_agent import Renderer
 from toolgym_agent.policies.tokens import check_prompt_fits
 from toolgym_trainer.recipe import Recipe
@@ -47,7 +48,7 @@ def check_tasks(
             check_prompt_fits(index, len(renderer.prompt(messages, info["tools"])), context_length)
             questions.add(message_text(messages[-1]))
         if not envs.task_env.runs_a_program:  # whose own requests would follow
-            env.step("I do not know.")
+            env.step(GIVING_UP)
     except InputError:
         raise
     except Exception:  # noqa: BLE001  the agent loop will retry it, and report it if it lasts

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import psutil
 
 from toolgym import InputError
+from toolgym.checks.subject import GIVING_UP
 from toolgym_agent import Policy, Renderer, Reply, TokenPolicy, Trajectory
 from toolgym_trainer.assembly import check_hardware, check_recipe
 from toolgym_trainer.backend import make_backend
@@ -32,7 +33,7 @@ class _Shrug:
     """In place of a model that is not to be loaded here."""
 
     async def reply(self, episode: Trajectory, *, max_tokens: int, seed: int) -> Reply:
-        return Reply("I do not know.")
+        return Reply(GIVING_UP)
 
 
 def rehearse(recipe: Recipe, resumed: RunFolder | None = None) -> Rehearsal:

@@ -57,7 +57,7 @@ def plan_passes(data: Sequence[Datum], max_tokens: int | None, ranks: int = 1) -
             for (tokens, number), common in zip(ordered, shared, strict=True)
         ]
         if ranks == 1:
-            passes = _cut_between_groups(sequences, max_tokens)
+            passes = _cut(sequences, max_tokens, between_groups=True)
         else:
             count = math.ceil(len(_cut(sequences, max_tokens)) / ranks) * ranks
             least = bisect.bisect(
@@ -69,20 +69,12 @@ def plan_passes(data: Sequence[Datum], max_tokens: int | None, ranks: int = 1) -
     return [passes[start : start + ranks] for start in range(0, len(passes), ranks)]
 
 
-def _cut(sequences: Sequence[_Sequence], limit: int) -> list[Pass]:
-    passes, start = [], 0
-    while start < len(sequences):
-        passes.append(_filled(sequences, range(start, len(sequences)), limit))
-        start += len(passes[-1].numbers)
-    return passes
-
-
-def _cut_between_groups(sequences: Sequence[_Sequence], limit: int) -> list[Pass]:
-    """What is shared across a cut is computed twice, so a pass gives up as much as half to cut at less."""
+def _cut(sequences: Sequence[_Sequence], limit: int, between_groups: bool = False) -> list[Pass]:
+    """What is shared across a cut is computed twice. `between_groups` gives up to half a pass for less."""
     passes, start = [], 0
     while start < len(sequences):
         end = start + len(_filled(sequences, range(start, len(sequences)), limit).numbers)
-        if end < len(sequences):
+        if between_groups and end < len(sequences):
             end = min(
                 range(end, max((start + end - 1) // 2, start), -1), key=lambda place: sequences[place].shared
             )
