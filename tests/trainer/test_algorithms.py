@@ -194,20 +194,20 @@ def late_reward(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "setting",
-    [
-        *(
-            f"algorithm={name}"
-            for name in ("dr_grpo", "rloo", "reinforce_pp", "dapo", "gspo", "cispo", "ppo")
-        ),
-        "rollout.staleness=2",
-    ],
-)
-def test_each_algorithm_learns(recipe, tmp_path, setting):
-    train(recipe(*LEARNING, setting), tmp_path)
+@pytest.mark.parametrize("name", ["dr_grpo", "rloo", "reinforce_pp", "dapo", "gspo", "cispo", "ppo"])
+def test_each_algorithm_learns(recipe, tmp_path, name):
+    train(recipe(*LEARNING, f"algorithm={name}"), tmp_path)
     assert metrics_of(tmp_path)[0]["reward"] < 0.15
     assert late_reward(tmp_path) > 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["ppo", "cispo"])
+def test_an_asynchronous_run_learns(recipe, tmp_path, loss):
+    # Timing decides how steep the climb is, so the run is judged on its plateau.
+    train(recipe(*LEARNING, "steps=40", "rollout.staleness=2", f"algorithm.loss={loss}"), tmp_path)
+    assert metrics_of(tmp_path)[0]["reward"] < 0.15
+    assert late_reward(tmp_path) > 0.8
 
 
 def test_the_critic_learns_what_each_turn_is_worth(recipe, tmp_path):

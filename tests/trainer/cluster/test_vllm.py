@@ -164,11 +164,12 @@ async def test_an_update_that_does_not_arrive_is_not_sampled_through(
 
 
 def test_a_run_learns_on_an_attached_server_and_leaves_it_running(recipe, base, url, tmp_path):
-    learning = "steps=20", "tasks_per_step=4", "optimizer.learning_rate=0.003", "temperature=0.5"
+    # Timing decides how steep the climb is, so the run is judged on its plateau.
+    learning = "steps=40", "tasks_per_step=4", "optimizer.learning_rate=0.003", "temperature=0.5"
     attached = "sampler=vllm", f"sampler.urls={url}/v1", "rollout.staleness=2", f"model={base}"
     train(recipe(*learning, *attached), tmp_path)
     lines = metrics_of(tmp_path)
-    assert lines[0]["reward"] < 0.15 < 0.6 < fmean(line["reward"] for line in lines[-5:])
+    assert lines[0]["reward"] < 0.15 < 0.8 < fmean(line["reward"] for line in lines[-5:])
     assert 0 < max(line["staleness_max"] for line in lines) <= 2
     assert httpx.get(f"{url}/health", trust_env=False).is_success
     assert not (tmp_path / "scratch").exists()
