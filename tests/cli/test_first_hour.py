@@ -10,7 +10,8 @@ import pytest
 import learning  # noqa: F401  it registers tasks
 from toolgym import InfrastructureError, InputError, register
 from toolgym_cli.dry_run import show_dry_run
-from toolgym_trainer import LoraParams, load_recipe, make_backend
+from toolgym_trainer import Datum, LoraParams, load_recipe, make_backend
+from toolgym_trainer.local.passes import plan_passes
 from toolgym_trainer.memory import estimate_memory
 from toolgym_trainer.rehearsal import rehearse
 from toolgym_trainer.run_folder import RunFolder
@@ -93,3 +94,13 @@ async def test_the_estimate_counts_the_parameters_that_a_backend_has(recipe, tin
     estimate = estimate_memory(recipe(*[f"lora.rank={rank}"] * bool(rank)), 100)
     frozen = estimate.parameters if rank else 0
     assert estimate.parts["weights and optimizer"] == 16 * sum(each.numel() for each in trained) + 4 * frozen
+
+
+def test_the_estimate_counts_what_shares_a_pass_with_a_long_episode(recipe):
+    data = [Datum([1] * 400 + [first] * 101, [500]) for first in range(2, 10)]
+    largest = max(each.size for (each,) in plan_passes(data, 200))
+    found, expected = (
+        estimate_memory(recipe(f"backend.kwargs.micro_batch_tokens={limit}"), episode).parts
+        for limit, episode in [(200, 500), (largest, 1)]
+    )
+    assert (largest, found) == (600, expected)

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from toolgym.errors import require_choice, require_count
 from toolgym_trainer.local.options import Options
+from toolgym_trainer.local.passes import pass_limit
 from toolgym_trainer.local.scoring import MAX_LOGITS
 from toolgym_trainer.pretrained import adapter_base, loading
 from toolgym_trainer.recipe import Recipe
@@ -57,7 +58,7 @@ def estimate_memory(recipe: Recipe, episode_tokens: int) -> Estimate:
         activation_checkpointing=kwargs.get("activation_checkpointing", False),
     )
     width = 2 if (device == "cuda" if options.bfloat16 is None else options.bfloat16) else 4
-    tokens = max(options.pass_tokens_on(device), episode_tokens)
+    tokens = pass_limit(options.pass_tokens_on(device), episode_tokens)
     offloaded = device == "cuda" and kwargs.get("offload")
     parts = {
         "weights and optimizer": 0 if offloaded else (16 * trained + 4 * frozen) // ranks,

@@ -39,8 +39,7 @@ class _Sequence(NamedTuple):
 def plan_passes(data: Sequence[Datum], max_tokens: int | None, ranks: int = 1) -> list[list[Pass]]:
     """Return rounds of one pass for each rank. A pass may be empty.
 
-    A pass is a prefix tree of at most `max_tokens`, or with None any one sequence. A long sequence may have
-    half as many beside it, or a long prompt would be computed again for each of its samples.
+    A pass is a prefix tree of at most `pass_limit` tokens, or with None any one sequence.
     Ranks wait for each other in every layer, so a round's passes are made as alike in size as can be.
     """
     ordered = sorted(
@@ -69,6 +68,11 @@ def plan_passes(data: Sequence[Datum], max_tokens: int | None, ranks: int = 1) -
     return [passes[start : start + ranks] for start in range(0, len(passes), ranks)]
 
 
+def pass_limit(max_tokens: int, length: int) -> int:
+    """A long sequence has room beside it, or its prompt would be computed again for each of its samples."""
+    return max(max_tokens, length + max_tokens // 2)
+
+
 def _cut(sequences: Sequence[_Sequence], limit: int, between_groups: bool = False) -> list[Pass]:
     """What is shared across a cut is computed twice. `between_groups` gives up to half a pass for less."""
     passes, start = [], 0
@@ -85,7 +89,7 @@ def _cut(sequences: Sequence[_Sequence], limit: int, between_groups: bool = Fals
 
 def _filled(sequences: Sequence[_Sequence], places: range, limit: int) -> Pass:
     first = sequences[places[0]]
-    own, limit = Pass([first.number], first.length), max(limit, first.length + limit // 2)
+    own, limit = Pass([first.number], first.length), pass_limit(limit, first.length)
     for place in places[1:]:
         number, length, shared = sequences[place]
         if shared < length and own.size + length - shared > limit:
