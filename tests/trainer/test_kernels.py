@@ -198,6 +198,20 @@ async def test_onednn_changes_no_token_or_gradient(open_backend, monkeypatch, lo
     assert min(sizes) < products._FEW_ROWS < max(sizes)
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN's products are for x86")
+@pytest.mark.parametrize("count", [0, 1, 7, 300, 9000])
+@pytest.mark.parametrize("shape", [(1, 40), (40, 1), (200, 24), (24, 1000)])
+def test_a_product_of_any_shape_has_the_plain_gradients(count, shape):
+    torch.manual_seed(0)
+    layer, rows = torch.nn.Linear(*shape), torch.randn(count, shape[0], requires_grad=True)
+    for gradient in (torch.randn(count, shape[1]), torch.ones(()).expand(count, shape[1])):
+        found, expected = (
+            torch.autograd.grad(output, [rows, *layer.parameters()], gradient)
+            for output in (products.linear(layer, rows), layer(rows))
+        )
+        assert_close(found, expected, rtol=1e-4, atol=1e-3)
+
+
 def test_flex_attentions_trial_passes_a_sound_kernel_and_no_other(tiny_model, monkeypatch):
     """The CPU's FlexAttention has no backward pass, so a dense mask stands in for it."""
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 MIN_WEIGHTS = 2**16  # below this, setting a product up costs more than it saves
 _FEW_ROWS = 96
+_MAX_TRANSPOSED = 2**23
 
 
 def linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
@@ -28,6 +29,13 @@ def _product(rows: Tensor, weight: Tensor) -> Tensor:
     return result
 
 
+def _weight_gradient(gradient: Tensor, rows: Tensor) -> Tensor:
+    """oneDNN copies the transposed gradient, which at the size of logits costs all that it would save."""
+    if 0 < gradient.numel() <= _MAX_TRANSPOSED:  # it refuses a sum of no rows
+        return _product(gradient.T, rows.T)
+    return gradient.T @ rows
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor) -> Tensor:
@@ -39,5 +47,5 @@ class _Product(torch.autograd.Function):
         rows, weight = context.saved_tensors
         return (
             _product(gradient, weight.T) if context.needs_input_grad[0] else None,
-            None if rows is None else gradient.T @ rows,
+            None if rows is None else _weight_gradient(gradient, rows),
         )
