@@ -1,6 +1,6 @@
 """Trained episodes a second when tools are slow: in lockstep, on independent slots, and asynchronously.
 
-A tiny model learns to write digits over four turns, and each turn's tool takes a log-normal time. All three
+A tiny model learns to write digits over four turns, and each turn's tool takes a log-normal time. All the
 ways run the real loop, with the same number of slots.
 """
 
@@ -23,7 +23,12 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import save_tiny_model, share_of_digits
 
 TURNS, GROUPS, GROUP_SIZE = 4, 4, 8
-WAYS = {"lockstep": 0, "slots": 0, "asynchronous": 4}  # with each one's staleness
+WAYS = {  # with each one's staleness and loss
+    "lockstep": (0, "ppo"),
+    "slots": (0, "ppo"),
+    "asynchronous": (4, "ppo"),
+    "asynchronous-cispo": (4, "cispo"),
+}
 
 
 class Clock(Monitor):
@@ -80,6 +85,7 @@ def run(way: str, seed: int, model: str, arguments: argparse.Namespace) -> list[
             return toolgym.Turn("More.", share_of_digits(response, self.task))
 
     toolgym.register(task := f"benchmark/{way}-v{seed}", SlowTool)
+    staleness, loss = WAYS[way]
     recipe = {
         "model": model,
         "env": {"id": task, "max_reply_tokens": 32},
@@ -89,7 +95,8 @@ def run(way: str, seed: int, model: str, arguments: argparse.Namespace) -> list[
         "group_size": GROUP_SIZE,
         "temperature": 0.5,
         "optimizer": {"learning_rate": 0.003},
-        "rollout": {"staleness": WAYS[way], "slots": GROUPS * GROUP_SIZE},
+        "algorithm": {"loss": loss},
+        "rollout": {"staleness": staleness, "slots": GROUPS * GROUP_SIZE},
     }
     with tempfile.TemporaryDirectory() as out:
         train(recipe, out, monitor=clock)
