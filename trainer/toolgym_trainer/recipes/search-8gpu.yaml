@@ -13,6 +13,7 @@ env:
 eval: {tasks: 512, every: 20}
 checkpoint: {every: 20}
 rollout: {staleness: 4, slots: 1024}
+algorithm: cispo  # it keeps the gradients of stale tokens
 backend:
   name: fsdp
   kwargs: {device: cuda, ranks: 4, activation_checkpointing: true}
