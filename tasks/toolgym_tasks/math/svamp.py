@@ -2,23 +2,26 @@
 
 import math
 import os
+import random
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from toolgym import InputError, Task
+from toolgym.arguments import Flag, checked
 from toolgym.chat.calls import ToolCall
 from toolgym.chat.messages import message_text
 from toolgym.data.load import Data
 from toolgym.data.sources import Row, Rows
 from toolgym_tasks.math.calculator import calculator
 from toolgym_tasks.math.env import MathEnv, boxed_answer
+from toolgym_tasks.math.rewrites import Problem, rewritten
 
 _FILES = {"train": ("data/mawps-asdiv-a_svamp/train.csv", "train.csv"), "test": ("SVAMP.json",)}
 _SPACE_BEFORE_A_MARK = re.compile(r" (?=[,.?!;%]|'s\b|n't\b)")
+_REWRITE = "rewrite"  # how an env tells `read_row`, which belongs to the class
 _PRECEDENCE = {"+": 1, "-": 1, "*": 2, "/": 2}
 
 
@@ -28,11 +31,16 @@ class SVAMPEnv(MathEnv):
     Args:
         data: A clone of the publisher's repository, arkilpatel/SVAMP; a folder with its `train.csv` and
             `SVAMP.json`; or one such file.
+        rewrite: Make two in five of the training rows harder to guess, by rule. SVAMP's own never change.
     """
 
     needs_tools = True
 
-    def __init__(self, data: Data = "SVAMP", *, split: str = "train", **kwargs: Any) -> None:
+    @checked
+    def __init__(
+        self, data: Data = "SVAMP", *, split: str = "train", rewrite: Flag = False, **kwargs: Any
+    ) -> None:
+        self._rewrite = rewrite
         self._is_folder = isinstance(data, str | os.PathLike) and Path(data).expanduser().is_dir()
         if isinstance(data, str | os.PathLike) and (self._is_folder or data == "SVAMP"):
             data = _file_of(Path(data).expanduser(), split)
@@ -47,6 +55,12 @@ class SVAMPEnv(MathEnv):
     def read_row(cls, row: Task) -> Row:
         if "Numbers" in row:
             question, expression = _filled_in(row)
+            if row.get(_REWRITE):
+                before = Problem.of(question, expression)
+                after = rewritten(before, random.Random(question))
+                if after.expression != expression:
+                    row = Task({**row, "Answer": calculator(after.expression)}, row.origin)
+                question, expression = after.text, after.expression
         else:
             body = row.text("Body").strip()
             question = f"{body}{'' if body.endswith(('.', '?', '!', ',')) else '.'} {row.text('Question')}"
@@ -56,11 +70,11 @@ class SVAMPEnv(MathEnv):
         return super().read_row(Task(fields, row.origin))
 
     def _arrange(self, rows: Rows) -> Rows:
-        return rows.derive(_without_repeats)
+        return rows.derive(_without_repeats, self._rewrite)
 
     def solution(self) -> str:
         if self.messages[-1]["role"] == "tool":
-            return f"The answer is {boxed_answer(self.task)}."
+            return boxed_answer(self.task)
         call = ToolCall("calculator", {"expression": self.task["expression"]})
         return message_text({"tool_calls": [call.to_openai("")]})
 
@@ -74,14 +88,12 @@ def _file_of(folder: Path, split: str) -> Path:
     )
 
 
-def _without_repeats(rows: Rows) -> Rows:
-    """A tenth of the publisher's training rows repeat another. The test rows stay as they are."""
+def _without_repeats(rows: Rows, rewrite: bool) -> Rows:
+    """A sixth of the publisher's training rows repeat another, but for the numbers. Test rows all stay."""
     first: dict[object, Task] = {}
     for index, row in enumerate(rows):
-        key: object = index
-        with suppress(InputError):  # it is reported when it is read
-            key = " ".join(_filled_in(row)[0].casefold().split()) if "Numbers" in row else index
-        first.setdefault(key, row)
+        words = tuple(str(row.get("Question")).casefold().split())
+        first.setdefault(words if "Numbers" in row else index, Task({**row, _REWRITE: rewrite}, row.origin))
     return rows.replaced(first.values())
 
 

@@ -1,11 +1,15 @@
 # RL on word problems, from the result of: toolgym train svamp-sft --out runs/svamp-sft
 model: runs/svamp-sft
-steps: 30
-tasks_per_step: 12
+seed: 1 # with that run's seed, it would begin with the rows that it has just been shown
+steps: 44
+tasks_per_step: 8
 group_size: 8
-optimizer: {learning_rate: 1e-5}
+lora: {rank: 16, alpha: 32}
+optimizer: {learning_rate: 2e-4, warmup_steps: 2, schedule: linear}
 env:
   id: toolgym/SVAMP-v0
-  max_reply_tokens: 48
+  kwargs: {rewrite: true}
+  max_reply_tokens: 64
   max_turns: 2
 eval: {tasks: 1000}
+checkpoint: {best: false}
