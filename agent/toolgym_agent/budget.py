@@ -65,7 +65,8 @@ class Budget:
     def __post_init__(self) -> None:
         if (self.max_thinking_tokens or 0) >= self.max_reply_tokens:
             raise InputError(
-                "max_thinking_tokens must be less than max_reply_tokens, to leave room for an answer"
+                f"max_thinking_tokens must be less than max_reply_tokens, to leave room for an answer; "
+                f"they are {self.max_thinking_tokens} and {self.max_reply_tokens}"
             )
         if self.notice_at is not None and not 0 < self.notice_at < 1:
             raise InputError(f"notice_at is a share between 0 and 1, such as 0.2, not {self.notice_at}")

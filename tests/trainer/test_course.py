@@ -18,6 +18,7 @@ from toolgym_trainer import Monitor, export, train
 from toolgym_trainer.reporting import monitor
 from toolgym_trainer.rollout.curriculum import Curriculum
 from toolgym_trainer.rollout.tasks import plan_tasks
+from toolgym_trainer.run.folder import RunFolder
 
 ROWS = [{"question": f"Q{n}", "kind": ("easy", "mixed", "hard")[n % 3]} for n in range(13)]
 QUICK = "env.unfinished=grade", "env.max_reply_tokens=8", "eval.tasks=2"
@@ -198,3 +199,12 @@ def test_a_branch_goes_on_as_its_parent_did_or_in_another_way(recipe, tmp_path):
     with pytest.raises(InputError, match="there is no loss"):
         train(recipe(*settings, "algorithm.loss=poo"), tmp_path / "mended", branch_from=start)
     assert train(recipe(*settings, "steps=3"), tmp_path / "mended", branch_from=start)["steps"] == 3
+
+
+def test_a_branch_does_not_take_what_a_later_resume_changed(recipe, tmp_path):
+    settings = *QUICK, "checkpoint.every=1", "checkpoint.keep=9", "optimizer.schedule=linear"
+    first = recipe(*settings, "steps=2", task="test/Kinds-v0")
+    train(first, tmp_path)
+    later = recipe(*settings, "steps=3", "optimizer.learning_rate=1e-6", task="test/Kinds-v0")
+    train(later, tmp_path, resume=True)
+    assert [RunFolder(tmp_path).recipe_after(step) for step in (1, 2, 3)] == [first, later, later]

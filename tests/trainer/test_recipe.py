@@ -10,6 +10,7 @@ from toolgym import InputError
 from toolgym_agent import Renderer
 from toolgym_trainer import load_recipe, make_backend
 from toolgym_trainer.config.parsing import dump_yaml, parse_overrides, parse_yaml
+from toolgym_trainer.config.recipe import change_recipe
 from toolgym_trainer.rollout.preflight import check_plan
 from toolgym_trainer.rollout.tasks import plan_tasks
 
@@ -45,6 +46,9 @@ def test_a_name_stands_for_its_section_and_another_drops_the_rest():
     assert recipe.algorithm.loss_settings == {"clip_low_threshold": 0.7, "clip_high_threshold": 1.28}
     assert load_recipe("gsm8k-8gpu", ["backend=fsdp"]).backend.kwargs["ranks"] == 4
     assert load_recipe(None, ["algorithm=dapo", "algorithm.loss=ppo"]).algorithm.loss_settings
+    saved = load_recipe(None, ["algorithm=dapo"])
+    assert change_recipe(saved, ["algorithm.loss=mine:own"]).algorithm.loss_settings == {}
+    assert change_recipe(saved, ["algorithm.loss=ppo"]) == saved
     for change in ("ranks=8", "ranks=null", "launcher=ray"):
         with pytest.raises(InputError, match=r"sampler\.(gpus|urls)"):
             load_recipe("gsm8k-8gpu", [f"backend.kwargs.{change}"])

@@ -17,6 +17,7 @@ from toolgym_agent import Trajectory, score
 from toolgym_cli.commands.dry_run import show_dry_run
 from toolgym_cli.options import Json
 from toolgym_cli.terminal import note, plain, progress_bars, show_episode, stderr, stdout
+from toolgym_trainer.config.recipe import change_recipe
 from toolgym_trainer.run.branching import find_branch_point
 from toolgym_trainer.run.changes import HOUSEKEEPING, changes_between
 from toolgym_trainer.run.folder import RunFolder
@@ -67,9 +68,10 @@ def train(
     describes_a_run = any(re.split(r"[.=]", override)[0] not in HOUSEKEEPING for override in overrides)
     is_resumed = resume and folder and folder.config.exists()
     if branch_from and not is_resumed:
-        parent, _ = find_branch_point(branch_from)
-        recipe = toolgym_trainer.load_recipe(source or parent.config, overrides)
-        changes_between(parent.recipe(), recipe, branching=True)
+        parent, step = find_branch_point(branch_from)
+        then = parent.recipe_after(step)
+        recipe = toolgym_trainer.load_recipe(source, overrides) if source else change_recipe(then, overrides)
+        changes_between(then, recipe, branching=True)
     elif resume and folder and source is None and (is_resumed or not describes_a_run):
         recipe = folder.recipe(overrides)
     else:
@@ -166,9 +168,11 @@ class _Display(toolgym_trainer.Monitor):
         kl = f"kl {metrics['kl']:.3f}  " if "kl" in metrics else ""
         loss = f"loss {metrics['loss']:.3f}  " if metrics["entropy"] is None else ""  # nothing was sampled
         loss += f"held out {metrics['eval_loss']:.3f}  " if "eval_loss" in metrics else ""
+        played = f"reward {_reward(metrics)}  groups {metrics['groups_trained']}/{metrics['groups']}  "
         note(
-            f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}  reward {_reward(metrics)}  "
-            f"groups {metrics['groups_trained']}/{metrics['groups']}  grad {metrics['grad_norm']:5.2f}  "
+            f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}  "
+            f"{played * (metrics['entropy'] is not None or not metrics['groups_trained'])}"
+            f"grad {metrics['grad_norm']:5.2f}  "
             f"{loss}{gap}{stale}{kl}{minutes}:{seconds:02d}{''.join([*by_task, *by_seat])}"
         )
 

@@ -16,6 +16,7 @@ from toolgym_agent.budget import Budget
 from toolgym_trainer.config.parsing import parse_overrides, parse_yaml
 from toolgym_trainer.config.sections import (
     MAX_EPISODES,
+    PRESETS,
     AlgorithmSettings,
     BackendSettings,
     CheckpointSettings,
@@ -79,6 +80,10 @@ class Recipe(Section):
             raise ValueError("the setting env is missing")
         if not self.tasks and (self.eval.kwargs or self.algorithm.average == "fixed"):
             raise ValueError("eval.kwargs and algorithm.average=fixed need an env")
+        if not (self.tasks or self.eval.sets) and self.eval.temperature:
+            raise ValueError(
+                "with no env and no eval.sets nothing is sampled, so eval.temperature does not apply"
+            )
         if self.mix and self.eval.kwargs:
             raise ValueError("in a mix, each task has its own eval_kwargs in place of eval.kwargs")
         if len(self.mix) > self.eval.tasks:
@@ -199,6 +204,14 @@ def _overridden(settings: dict[str, Any], overrides: Iterable[str]) -> Recipe:
     for key in _NAMED:
         if _entry(changes, key, "name") not in (None, _entry(settings, key, "name") or _default_name(key)):
             settings.pop(key, None)
+    preset = PRESETS.get(str(_entry(settings, "algorithm", "name")), {}).get("loss_settings", {})
+    # A run's config.yaml spells out the preset's settings, which are for the preset's own loss.
+    if _entry(changes, "algorithm", "loss") and isinstance(
+        own := _entry(settings, "algorithm", "loss_settings"), dict
+    ):
+        settings["algorithm"]["loss_settings"] = {
+            key: value for key, value in own.items() if preset.get(key) != value
+        }
     if _entry(changes, "env", "id") not in (None, _entry(settings, "env", "id")) or (
         changes.get("mix") and not settings.get("mix")
     ):

@@ -59,6 +59,7 @@ def demonstration(index: int, messages: list[Message], tools: list[ToolSchema], 
         opening=replies[0],
         rewards=[0.0] * len(replies),
         stop=StopReason.DONE,
+        tool_calls=sum(len(messages[place].get("tool_calls") or ()) for place in replies),
     )
 
 

@@ -206,7 +206,8 @@ def _open(
     if source.has_splits and source.split == "test" and not has_eval_data:
         raise InputError("split=test would train on the tasks that the run is tested on")
     eval_kwargs = {key: value for key, value in task.kwargs.items() if key != "split"} | task.eval_kwargs
-    eval_envs = open_envs(open_test_task, task.id, tests, eval_kwargs)
+    with naming("kwargs" * (has_eval_data and not name), "eval"):
+        eval_envs = open_envs(open_test_task, task.id, tests, eval_kwargs)
     hold_out = not (source.has_splits or has_eval_data)
     earlier = [row for row in skipped if row.task == name]
     train_keys, unread = _keys(source, [row for row in earlier if hold_out or row.split == "train"])

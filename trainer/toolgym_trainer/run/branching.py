@@ -23,7 +23,7 @@ def find_branch_point(source: Path) -> tuple[RunFolder, int]:
 
 def branch(source: Path, folder: RunFolder, recipe: Recipe, rows: str) -> None:
     parent, step = find_branch_point(source)
-    changes = changes_between(parent.recipe(), recipe, branching=True)
+    changes = changes_between(parent.recipe_after(step), recipe, branching=True)
     parent.check_sources(recipe, rows, may_differ="algorithm.reference")
     if recipe.steps <= step:
         raise InputError(f"{source} is at step {step} already, so set steps to more than that")

@@ -10,12 +10,9 @@ from toolgym_trainer.config.recipe import Recipe
 # These say where and for how long a run goes on, and do not describe one.
 HOUSEKEEPING = ("steps", "checkpoint", "backend", "sampler", "rollout", "ray_address", "trackers", "monitors")
 _WINDOW = ("max_context_tokens", "when_full")
-_ON_RESUME = (
-    *HOUSEKEEPING,
-    "optimizer",
-    "eval",
-    *(f"{task}.{key}" for task in ("env", "mix.*") for key in _WINDOW),
-)
+# A resume may change these, and they decide what is learnt.
+COURSE = ("steps", "optimizer", *(f"{task}.{key}" for task in ("env", "mix.*") for key in _WINDOW))
+_ON_RESUME = (*HOUSEKEEPING, *COURSE, "eval")
 # The weights, the optimizer's state and the place in the data have a meaning only under these.
 _FIXED = (
     *("model", "lora", "seed", "eval.kwargs", "algorithm.episodes", "algorithm.min_reward"),

@@ -23,7 +23,7 @@ from toolgym_agent import Trajectory, load_episodes, score
 from toolgym_agent.storage import write_episodes
 from toolgym_trainer.config.parsing import dump_yaml, parse_yaml
 from toolgym_trainer.config.recipe import Recipe, load_recipe
-from toolgym_trainer.run.changes import SCORING, changes_between, is_within
+from toolgym_trainer.run.changes import COURSE, SCORING, changes_between, is_within
 from toolgym_trainer.run.checkpoints import Checkpoints, by_step
 from toolgym_trainer.run.records import read_records, write_records
 from toolgym_trainer.system import files
@@ -84,6 +84,12 @@ class RunFolder:
         if not self.config.is_file():
             raise InputError(f"{self.path} holds no run to resume")
         return load_recipe(self.config, overrides)
+
+    def recipe_after(self, step: int) -> Recipe:
+        """The recipe under which the run took its next step, whatever later resumes have changed."""
+        changes = read_records(self._changes) if self._changes.exists() else []
+        later = (own for own in reversed(changes) if own["step"] > step and is_within(own["key"], COURSE))
+        return self.recipe(f"{own['key']}={json.dumps(own['from'])}" for own in later)
 
     def settings(self) -> dict[str, Any]:
         """As they are written, unchecked."""

@@ -4,7 +4,9 @@ model: Qwen/Qwen3.5-4B
 steps: 7400
 tasks_per_step: 48
 group_size: 16
-algorithm: scalerl
+algorithm:
+  name: scalerl
+  loss_settings: {clip_high_threshold: 5}
 optimizer: {learning_rate: 5e-7, warmup_steps: 100, eps: 1e-15, weight_decay: 0.01}
 env:
   id: toolgym/Math-v0
