@@ -29,6 +29,12 @@ async def wait(seconds: float) -> str:
 
 
 @server.tool()
+def process() -> int:
+    """Tell the server's process id."""
+    return os.getpid()
+
+
+@server.tool()
 def crash() -> str:
     """End the server."""
     os._exit(1)

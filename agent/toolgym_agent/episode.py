@@ -122,14 +122,17 @@ class Episode:
             speaker.episode.states.append(self._info["state"])
         self._turns += 1
         speaker.episode.rewards[-1] += self._unpaid.pop(self._agent, 0.0)
+        action = message if env_hears_it else reply.action
+        if self._setup.traits.counts_tokens and reply.tokens:
+            action = message | {"tokens": reply.tokens}
         if reply.stop and not env_hears_it:
             speaker.episode.cut_off = True
             is_answer = not (speaker.thread.tools and read_calls(message))
             if self._setup.budget.unfinished == "grade" and is_answer:
-                is_graded = await self._step(reply.action) is StopReason.DONE
+                is_graded = await self._step(action) is StopReason.DONE
                 speaker.episode.unfinished = "grade" * is_graded
             return reply.stop
-        return await self._step(message if reply.stop else reply.action)
+        return await self._step(action)
 
     def _is_unfinished(self, stop: StopReason) -> bool:
         """A game has its forfeit instead. A task that pays by the turn may well end at its turn limit."""

@@ -1,10 +1,12 @@
 """The record of one episode."""
 
 import enum
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from toolgym.chat.messages import Message, ToolSchema
+from toolgym.verdict import Record
 from toolgym_agent.sampling import Routing, Sample, extend_routing
 
 
@@ -137,6 +139,15 @@ class Trajectory:
         """Where the policy's own messages stand, in order. A prompt may hold examples of replies."""
         said = (place for history in self.histories() for place in history.places[history.opening :])
         return sorted(place for place in said if self.messages[place]["role"] == "assistant")
+
+    def tokens_by_turn(self) -> Counter[int]:
+        """It is empty for a policy that gives no tokens."""
+        return Counter(turn for branch in self.branches for turn in branch.turns)
+
+    def record(self) -> Record:
+        """Its messages, as a verifier gets them."""
+        counts, calls = self.tokens_by_turn(), Record.of(self.messages, self.opening).calls
+        return Record(self.messages, calls, [counts.get(turn) for turn in range(len(self.reply_places()))])
 
     def add_tokens(self, prompt: Sequence[int], sample: Sample, after: Branch | None) -> Branch:
         """Record this turn's sample: on the branch `after` if the prompt extends it, else on a new one."""

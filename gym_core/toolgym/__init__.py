@@ -4,12 +4,14 @@ Importing this package registers the tasks of every installed task pack.
 """
 
 from toolgym import verifiers
+from toolgym.chat.calls import tool_calls
 from toolgym.chat.spaces import MessagesSpace, ReplySpace
 from toolgym.checks.audit.run import audit
 from toolgym.checks.running import conformance
 from toolgym.data.task import Task
 from toolgym.env import ChatEnv, Turn
 from toolgym.envs.games import wrap_env
+from toolgym.envs.state import StateEnv
 from toolgym.envs.users import ModelUser, SimulatedUser
 from toolgym.errors import InfrastructureError, InputError, ToolgymError
 from toolgym.registry import load_packs as _load_packs
@@ -27,6 +29,7 @@ __all__ = [
     "ModelUser",
     "ReplySpace",
     "SimulatedUser",
+    "StateEnv",
     "Task",
     "ToolgymError",
     "Turn",
@@ -35,6 +38,7 @@ __all__ = [
     "conformance",
     "mcp_tools",
     "register",
+    "tool_calls",
     "verifiers",
     "wrap_env",
 ]

@@ -1,28 +1,43 @@
 """The environment that every task is."""
 
 import copy
+import functools
+import logging
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
 
 from toolgym.arguments import Count, Flag, Natural, Seconds, Text, check, checked
-from toolgym.chat.calls import ToolCall, read_calls, with_sound_calls
+from toolgym.chat.calls import Call, ToolCall, calls_as_text, read_calls, with_sound_calls
 from toolgym.chat.messages import Action, Message, content_text, transcript, well_formed
 from toolgym.chat.spaces import MessagesSpace, ReplySpace
 from toolgym.data.fields import Columns, load_fields, own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import SPLITS, Generated, Row, Rows
 from toolgym.data.task import BadRow, Task
-from toolgym.errors import BadRowError, InputError
+from toolgym.errors import BadRowError, InfrastructureError, InputError, suggestion
 from toolgym.interface import Info
-from toolgym.tools.toolbox import DeclaredTool, Toolbox
-from toolgym.verdict import GroupVerifier, Verdict, Verifier, finite_reward, run_verifier
+from toolgym.tools.rows import is_schema, listed, read_schema
+from toolgym.tools.toolbox import Tool, Toolbox, as_tool
+from toolgym.verdict import (
+    GroupVerifier,
+    Record,
+    Verdict,
+    Verifier,
+    asks_for,
+    finite_reward,
+    run_verifier,
+)
+
+logger = logging.getLogger(__name__)
 
 GENERATED_INDICES = 2**31
 _REPLIES = ReplySpace()
+
+Probes = Mapping[str, Action | Sequence[Action]]
 
 
 @dataclass(frozen=True)
@@ -56,12 +71,12 @@ class ChatEnv(gym.Env[list[Message], Action]):
     Args:
         data: Rows, a path or a hub id; or a function `(rng, split)` that makes one row.
         columns: For each field, such as `question`, the column that holds it.
-        verifier: A function `(response, task)` giving a bool, a number or a `Verdict`. It may be async,
-            and gets the whole conversation if it has a parameter `messages`.
+        verifier: A function `(response, task)` giving a bool, a number or a `Verdict`. It may be async.
+            It may also have the parameters `messages`, `calls` and `tokens`.
         group_verifier: A function `(conversations, task)` giving a score for each, which `rollout` adds.
-        tools: Typed functions that the model may call. They may be async.
+        tools: Typed functions that the model may call. They may be async. A row's `tools` choose among them.
         solution: A function of the task giving a response that deserves full reward.
-        probes: A function of the task giving, by name, responses that deserve nothing. The audit tries them.
+        probes: A function of the task giving, by name, responses or lists of actions that deserve nothing.
         system_prompt: A system message that opens every episode.
         split: "train" or "test", for a generator or a hub data set. Rows and files are served whole.
         max_turns: The episode is truncated after this many actions.
@@ -74,7 +89,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012  Gymnasium declares it this way
     seats: tuple[str, ...] = ()  # the agents that the policy may play, in a multi-agent game
     plays_several_seats = False
-    hears_cut_off_replies = runs_a_program = False  # see `toolgym.interface.Traits`
+    hears_cut_off_replies = runs_a_program = counts_tokens = False  # see `toolgym.interface.Traits`
     skip_bad_rows = True
     needs_tools = False  # whether a model cannot win without them, although `solution()` can
     user: Callable[[list[Message], Task], str | None] | None = None  # `SimulatedUser` sets it
@@ -87,9 +102,9 @@ class ChatEnv(gym.Env[list[Message], Action]):
         columns: Columns | None = None,
         verifier: Verifier | None = None,
         group_verifier: GroupVerifier | None = None,
-        tools: Iterable[Callable[..., Any] | DeclaredTool] = (),
+        tools: Iterable[Tool] = (),
         solution: Callable[[Task], str] | None = None,
-        probes: Callable[[Task], Mapping[str, str]] | None = None,
+        probes: Callable[[Task], Probes] | None = None,
         system_prompt: Text | None = None,
         split: str = "train",
         max_turns: Count = 10,
@@ -114,7 +129,11 @@ class ChatEnv(gym.Env[list[Message], Action]):
         self._solution = solution or getattr(verifier, "solution", None)
         self._probes = probes
         self._system_prompt = system_prompt
-        self._toolbox = Toolbox(tools, max_tool_output, tool_timeout, parallel_tools)
+        self._toolbox = self._own_tools = Toolbox(tools, max_tool_output, tool_timeout, parallel_tools)
+        self._call_record: list[Call] = []
+        self._token_record: list[int | None] = []
+        if verifier and asks_for(verifier, "tokens"):
+            self.counts_tokens = True
         self._tasks: Rows | Generated
         if callable(data):
             if columns:
@@ -164,8 +183,21 @@ class ChatEnv(gym.Env[list[Message], Action]):
         """Set up an episode's state, and return the user's first words or the opening messages."""
         return _opening(task)
 
+    def tools_for(self, task: Task) -> Iterable[Tool]:
+        """Return an episode's tools: by default those in the row's `tools`, or else all. It follows `begin`.
+
+        A tool may be a JSON schema alone. A reply that calls such a tool goes to `respond`, as text.
+        """
+        return self._tools_of_row(self._own_tools.given, task)
+
+    def run_tool(self, name: str, arguments: Mapping[str, Any] | None = None) -> str:
+        """Call one of the episode's tools yourself, such as to read a server's state in `respond`."""
+        if (result := self._toolbox.run(ToolCall(name, dict(arguments or {})))).failed:
+            raise InfrastructureError(f"the task's own call of {name} failed. {result.text}")
+        return result.text
+
     def respond(self, response: str) -> Turn:
-        """Answer a reply that calls no tool."""
+        """Answer a reply that has no call to run."""
         verdict = self.verify(response)
         return Turn(reward=verdict.score, done=True, reason=verdict.reason, parts=verdict.parts)
 
@@ -178,14 +210,15 @@ class ChatEnv(gym.Env[list[Message], Action]):
             if self.group_verifier:
                 return Verdict(0.0)
             raise InputError(f"{type(self).__name__} was made without verifier=")
-        return run_verifier(self._verifier, response, self.task, self.messages)
+        record = Record(self.messages, self._call_record, self._token_record)
+        return run_verifier(self._verifier, response, self.task, record)
 
     def solution(self) -> str:
         """Return a response to the current task that deserves full reward."""
         return self._solution(self.task) if self._solution else self.task.text("answer")
 
-    def probes(self) -> Mapping[str, str]:
-        """Return responses to the current task that deserve nothing, by name, for the audit to try."""
+    def probes(self) -> Probes:
+        """Return responses, or whole episodes as lists of actions, that deserve nothing, for the audit."""
         return self._probes(self.task) if self._probes else {}
 
     def reset(
@@ -199,10 +232,12 @@ class ChatEnv(gym.Env[list[Message], Action]):
         self.abandon_episode()
         index = self._pick_index(seed, options or {})
         self.task = self.task_at(index).copy()
-        self.messages, self._turns_taken = [], 0
+        self.messages, self._call_record, self._token_record, self._turns_taken = [], [], [], 0
         self._begun = True
         try:
+            self._before_begin(self.task)
             opening = self.begin(self.task)
+            self._toolbox = self._own_tools.with_tools(self.tools_for(self.task))
         except InputError as error:  # such as a row whose database is missing
             raise error if isinstance(error, BadRowError) else BadRowError(str(error)) from error.__cause__
         if isinstance(opening, str):
@@ -235,6 +270,27 @@ class ChatEnv(gym.Env[list[Message], Action]):
         """Turn a file's rows into tasks, for a family whose files do not hold one task in each row."""
         return rows
 
+    def _before_begin(self, task: Task) -> None:
+        """What a family sets up before `begin`, which its subclasses are free to replace."""
+
+    def _tools_of_row(self, tools: list[Tool], task: Task) -> list[Tool]:
+        """Choose by the row's `tools`, which are names or schemas. Any other value is not about tools."""
+        named = listed(task.get("tools"))
+        if named is None or not all(isinstance(item, str) or is_schema(item) for item in named):
+            return tools
+        own = {as_tool(tool).name: tool for tool in tools}
+        place = f"{task.origin}: 'tools'"
+        wanted = {
+            item if isinstance(item, str) else read_schema(item, place)["function"]["name"]: item
+            for item in named
+        }
+        if wanted and not wanted.keys() & own and (own or all(isinstance(item, str) for item in named)):
+            _warn_of_other_tools(type(self).__name__)
+            return tools
+        for name in (name for name, item in wanted.items() if isinstance(item, str) and name not in own):
+            raise InputError(f"{place} names {name}, which the task lacks; {suggestion(name, own)}")
+        return [own.get(name, item) for name, item in wanted.items()]
+
     def _needs_verifier(self) -> bool:
         return type(self).respond is ChatEnv.respond
 
@@ -246,20 +302,26 @@ class ChatEnv(gym.Env[list[Message], Action]):
         return {"tools": self._toolbox.schemas()}
 
     def _outcome_of(self, reply: Message) -> Outcome:
-        if self._toolbox and (calls := read_calls(reply)):
+        if self._toolbox.runs(calls := read_calls(reply)):
             return self._run_calls(calls)
-        words = self.user(self.messages, self.task) if self.user else None
-        turn = Turn(words) if words else self.respond(content_text(reply))
+        self._call_record += [call.as_dict() for call in calls]
+        is_answer = calls and self._toolbox.given
+        words = self.user(self.messages, self.task) if self.user and not is_answer else None
+        turn = Turn(words) if words else self.respond(calls_as_text(reply))
         return Outcome(turn, [{"role": "user", "content": turn.message}] if turn.message else [])
 
     def abandon_episode(self) -> None:
         """Release what a running episode holds. The env can be reset again."""
         begun, self._begun, self._running = self._begun, False, False
         if begun:
-            self.end()
+            try:
+                self.end()
+            finally:
+                self._toolbox.close()
 
     def _take_turn(self, reply: Message) -> tuple[list[Message], float, bool, bool, dict[str, Any]]:
         self._turns_taken += 1
+        self._token_record.append(reply.pop("tokens", None))
         self.messages.append(reply)
         outcome = self._outcome_of(reply)
         turn = outcome.turn
@@ -298,7 +360,10 @@ class ChatEnv(gym.Env[list[Message], Action]):
         return index
 
     def _run_calls(self, calls: list[ToolCall]) -> Outcome:
+        made = copy.deepcopy([call.as_dict() for call in calls])  # a tool may change its arguments
         results = self._toolbox.run_all(calls)
+        for call, result in zip(made, results, strict=True):
+            self._call_record.append(call | {"error": result.text} if result.failed else call)
         messages = [
             {
                 "role": "tool",
@@ -316,6 +381,11 @@ class ChatEnv(gym.Env[list[Message], Action]):
                 message["content"] = well_formed(text)
         self.messages.extend(map(dict, messages))
         return messages
+
+
+@functools.cache
+def _warn_of_other_tools(name: str) -> None:
+    logger.warning("A row's 'tools' names none of the tools of %s, so it gets them all.", name)
 
 
 def _opening(task: Task) -> str | list[Message]:

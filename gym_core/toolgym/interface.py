@@ -38,6 +38,7 @@ class Traits:
     Attributes:
         hears_cut_off_replies: A reply that reached its token limit goes to `step`, marked `cut_off`.
             Otherwise it ends the episode.
+        counts_tokens: Each reply goes to `step` as a message, with its number of `tokens`.
         runs_a_program: The env runs an agent's own code between replies. `reset` may then be slow or have
             side effects, and it takes the option `max_seconds`.
         group_verifier: Scores the episodes of a group together, once all have ended.
@@ -45,6 +46,7 @@ class Traits:
     """
 
     hears_cut_off_replies: bool = False
+    counts_tokens: bool = False
     runs_a_program: bool = False
     group_verifier: GroupVerifier | None = None
     skip_bad_rows: bool = True

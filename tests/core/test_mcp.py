@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from support import ROWS, call, eventually, exact
@@ -77,3 +78,17 @@ def test_a_server_on_http():
             server.kill()
     with pytest.raises(InfrastructureError, match="MCP server"):
         use(tools, call("add", a=1, b=1))
+
+
+def test_each_episode_may_have_a_server_of_its_own_which_ends_with_it():
+    tools = pickle.loads(pickle.dumps(mcp_tools(SERVER, only=["process", "add"], per_episode=True)))
+    first, second = (ChatEnv(ROWS, verifier=exact, tools=tools) for _ in range(2))
+    servers = []
+    for env in (first, second, first):
+        env.reset()
+        servers.append(int(env.step(call("process"))[0][0]["content"]))
+        assert env.run_tool("process") == str(servers[-1])
+    assert len(set(servers)) == 3
+    assert [*map(psutil.pid_exists, servers)] == [False, True, True]
+    first.step("An answer."), second.close()
+    assert not any(map(psutil.pid_exists, servers))

@@ -95,6 +95,7 @@ async def _replay(envs: ChatVectorEnv, slot: int, episode: Trajectory) -> None:
             f"task {episode.index} has another prompt than its saved episode; use the same data and split"
         )
     replies = [episode.messages[place] for place in episode.reply_places()]
+    counts = episode.tokens_by_turn() if envs.task_env.counts_tokens else {}
     episode.rewards, episode.parts = [0.0] * len(replies), {}
     episode.unfinished = episode.unfinished or "lowest" * episode.cut_off  # older files do not say
     unanswered = episode.hides_its_last_reply or (
@@ -102,7 +103,8 @@ async def _replay(envs: ChatVectorEnv, slot: int, episode: Trajectory) -> None:
     )
     try:
         for turn, reply in enumerate(replies[: len(replies) - unanswered]):
-            _, reward, terminated, truncated, info = await envs.step_slot(slot, reply)
+            counted = reply | {"tokens": counts[turn]} if turn in counts else reply
+            _, reward, terminated, truncated, info = await envs.step_slot(slot, counted)
             episode.rewards[turn], episode.reason = float(reward), str(info.get("reason", ""))
             episode.add_parts(info.get("parts", {}))
             if terminated or truncated:

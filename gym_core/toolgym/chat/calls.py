@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NoReturn
 
-from toolgym.chat.messages import Message, content_text, well_formed
+from toolgym.chat.messages import Action, Message, content_text, split_reasoning, well_formed
+from toolgym.errors import InputError
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 MAX_CALLS = 64
@@ -22,6 +23,8 @@ _CALL_START = re.compile(
     rf"(?:{OPEN}|\[ARGS\])\s*+(?P<json>\{{)|{OPEN}\s*+(?:<function=|[\w.-]++\s*+<arg_key>)"
 )
 
+Call = dict[str, Any]  # as users see a call: its `name`, its `arguments` and, if it went wrong, an `error`
+
 
 @dataclass(frozen=True)
 class ToolCall:
@@ -31,6 +34,11 @@ class ToolCall:
     arguments: dict[str, Any] = field(default_factory=dict)
     id: str | None = None
     fault: str | None = None
+
+    def as_dict(self) -> Call:
+        return {"name": self.name, "arguments": self.arguments} | (
+            {"error": self.fault} if self.fault else {}
+        )
 
     def to_openai(self, default_id: str) -> dict[str, Any]:
         function = {
@@ -48,7 +56,31 @@ DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
 def call_text(name: str, arguments: object) -> str:
-    return f"{OPEN}{json.dumps({'name': name, 'arguments': arguments})}{CLOSE}"
+    return f"{OPEN}{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}{CLOSE}"
+
+
+def tool_calls(reply: Action) -> list[Call]:
+    """Return the calls in a reply's text or in an assistant message, each as `{"name", "arguments"}`.
+
+    A malformed call also has an `error`, so it equals no right one. Calls in reasoning do not count.
+    """
+    if not isinstance(reply, str | Mapping):
+        raise InputError(f"tool_calls takes text or one message, not {reply!r:.80}")
+    calls = split_calls(reply)[1] if isinstance(reply, str) else read_calls(reply)
+    return [call.as_dict() for call in calls]
+
+
+def calls_as_text(reply: Message) -> str:
+    """Return a reply's content with its native calls written out, so that `tool_calls` finds just those."""
+    if not reply.get("tool_calls"):
+        return content_text(reply)
+    reasoning, words = split_reasoning(content_text(reply))
+    # Beside native calls, those in the text do not count, and an open thought would hide the real ones.
+    words = _THOUGHT_OR_CALL.sub(" ", words)
+    blocks = (
+        OPEN + CLOSE if call.fault else call_text(call.name, call.arguments) for call in read_calls(reply)
+    )
+    return "\n".join(filter(None, [reasoning + words, *blocks]))
 
 
 def read_calls(message: Message) -> list[ToolCall]:

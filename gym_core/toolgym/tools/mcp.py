@@ -9,7 +9,7 @@ import shlex
 import threading
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from concurrent import futures
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing, nullcontext
 from typing import Any
 
 from toolgym.concurrency import SERVICES, on_service_loop, start_task
@@ -29,24 +29,29 @@ def mcp_tools(
     only: Collection[str] | None = None,
     env: Mapping[str, str] | None = None,
     headers: Mapping[str, str] | None = None,
+    per_episode: bool = False,
 ) -> list[DeclaredTool]:
     """Connect to an MCP server, and return its tools for a task's `tools=`.
 
-    All episodes of a process share one connection, and so any state that the server keeps. A call that the
-    server rejects is the model's mistake. A lost server fails the episode, and the next call connects again.
+    A call that the server rejects is the model's mistake. A lost server fails the episode, and the next call
+    connects again.
 
     Args:
         server: The URL of a streamable HTTP server, or the command that starts one on stdio.
         only: The tools to keep.
         env: More environment variables for the command.
         headers: For each HTTP request, such as `Authorization`.
+        per_episode: Start the command, or a session at the URL, for each episode, and end it afterwards.
+            Otherwise all episodes of a process share one connection, and any state that the server keeps.
     """
     require_extra("mcp", "mcp_tools", ["mcp"])
     words = shlex.split(server) if isinstance(server, str) else [*map(str, server)]
     if not words:
         raise InputError("mcp_tools needs a server's URL or command")
-    found = _find_server(json.dumps([words, dict(env or {}), dict(headers or {})]))
-    listed = {tool["name"]: tool for tool in start_task(found.list_tools(), SERVICES).result()}
+    settings = json.dumps([words, dict(env or {}), dict(headers or {})])
+    with closing(_Server(settings)) if per_episode else nullcontext(_find_server(settings)) as found:
+        listed = {tool["name"]: tool for tool in start_task(found.list_tools(), SERVICES).result()}
+    start = functools.partial(_Server, settings) if per_episode else None
     names = listed if only is None else [only] if isinstance(only, str) else only
     tools = (listed[require_choice("tool", name, listed)] for name in names)
     return [
@@ -54,7 +59,8 @@ def mcp_tools(
             tool["name"],
             tool.get("description") or "",
             tool["inputSchema"],
-            functools.partial(found.call, tool["name"]),
+            None if per_episode else functools.partial(found.call, tool["name"]),
+            start,
         )
         for tool in tools
     ]
@@ -73,10 +79,16 @@ class _Server:
         self._words, self._env, self._headers = json.loads(settings)
         self._name = f"the MCP server {self._words[0].partition('?')[0].rpartition('@')[2]}"
         self._holder: asyncio.Task[None] | None = None
+        self._is_closed = False
         self._session: asyncio.Future[Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _find_server, (self._settings,)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._holder:
+            _close(self._holder)
 
     async def list_tools(self) -> list[dict[str, Any]]:
         from mcp.types import PaginatedRequestParams
@@ -96,6 +108,8 @@ class _Server:
         return text or json.dumps(result.get("structuredContent") or "", ensure_ascii=False).strip('"')
 
     async def _ask(self, method: str, **arguments: Any) -> dict[str, Any]:
+        if self._is_closed:  # a call that outlived its episode must not start a server that nothing ends
+            raise InfrastructureError(f"{self._name} has ended with its episode")
         if self._holder is None or self._holder.done() or self._holder.cancelling():
             self._session = asyncio.get_running_loop().create_future()
             self._holder = asyncio.create_task(self._hold(self._session))
@@ -111,7 +125,7 @@ class _Server:
         return dict(answer.model_dump(by_alias=True, mode="json"))
 
     async def _hold(self, session: asyncio.Future[Any]) -> None:
-        atexit.register(closing := functools.partial(_close, asyncio.current_task()))
+        atexit.register(at_exit := functools.partial(_close, asyncio.current_task()))
         try:
             async with self._connected() as connected:
                 session.set_result(connected)
@@ -122,7 +136,7 @@ class _Server:
             if not session.done():
                 session.set_exception(InfrastructureError(f"cannot reach {self._name}: {describe(error)}"))
         finally:
-            atexit.unregister(closing)
+            atexit.unregister(at_exit)
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[Any]:

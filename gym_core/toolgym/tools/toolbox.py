@@ -2,28 +2,40 @@
 
 import functools
 import json
+import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 from toolgym.chat.calls import ToolCall
 from toolgym.chat.messages import ToolSchema, well_formed
 from toolgym.concurrency import resolve, start_thread
 from toolgym.errors import InfrastructureError, InputError, ToolgymError, describe
+from toolgym.tools.rows import read_schema
 
 MAX_ERROR_CHARACTERS = 400
 
 
+class ToolServer(Protocol):
+    def call(self, name: str, arguments: dict[str, Any]) -> Any: ...
+
+    def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class DeclaredTool:
-    """A tool that brings its own JSON schema, as an MCP server's does. `run` takes a dict of arguments."""
+    """A tool that brings its own JSON schema, as an MCP server's does. `run` takes a dict of arguments.
+
+    With no `run`, a call of the tool is the model's answer. With a `server`, each episode starts its own.
+    """
 
     name: str
     description: str
     parameters: Mapping[str, Any]
-    run: Callable[[dict[str, Any]], Any]
+    run: Callable[[dict[str, Any]], Any] | None = None
+    server: Callable[[], ToolServer] | None = None
 
     @property
     def schema(self) -> ToolSchema:
@@ -32,7 +44,12 @@ class DeclaredTool:
 
     def bind(self, arguments: dict[str, Any]) -> Callable[[], Any]:
         """The arguments are not checked here: `run` must check them."""
+        if self.run is None:
+            raise ValueError("nothing runs this tool")
         return functools.partial(self.run, arguments)
+
+
+Tool = Callable[..., Any] | DeclaredTool | Mapping[str, Any]  # the last is a schema alone
 
 
 class FunctionTool:
@@ -69,7 +86,7 @@ class Toolbox:
 
     def __init__(
         self,
-        tools: Iterable[Callable[..., Any] | DeclaredTool],
+        tools: Iterable[Tool],
         max_output: int,
         timeout: float | None = None,
         parallel: bool = False,
@@ -78,15 +95,40 @@ class Toolbox:
         self._timeout = timeout
         self._parallel = parallel
         self._tools: dict[str, FunctionTool | DeclaredTool] = {}
-        for given in tools:
-            tool = given if isinstance(given, DeclaredTool) else FunctionTool(given)
+        self._servers: dict[Callable[[], ToolServer], ToolServer] = {}
+        self.given = list(tools)
+        for tool in map(as_tool, self.given):
             if tool.name in self._tools:
                 raise InputError(f"two tools are named {tool.name}")
             self._tools[tool.name] = tool
         self._schemas = json.dumps([tool.schema for tool in self._tools.values()])
 
-    def __bool__(self) -> bool:
-        return bool(self._tools)
+    def with_tools(self, tools: Iterable[Tool]) -> "Toolbox":
+        """Return a toolbox with these settings, for one episode. Close it afterwards."""
+        tools = list(tools)
+        toolbox = self
+        if len(tools) != len(self.given) or any(map(operator.is_not, tools, self.given)):
+            toolbox = Toolbox(tools, self._max_output, self._timeout, self._parallel)
+        for tool in toolbox.given:
+            if isinstance(tool, DeclaredTool) and tool.server:
+                if tool.server not in toolbox._servers:
+                    toolbox._servers[tool.server] = tool.server()
+                run = functools.partial(toolbox._servers[tool.server].call, tool.name)
+                toolbox._tools[tool.name] = replace(tool, run=run)
+        return toolbox
+
+    def close(self) -> None:
+        while self._servers:
+            self._servers.popitem()[1].close()
+
+    def runs(self, calls: Sequence[ToolCall]) -> bool:
+        """Whether these calls are to be answered with results. If not, they are the model's answer."""
+        idle = {
+            name
+            for name, tool in self._tools.items()
+            if isinstance(tool, DeclaredTool) and not (tool.run or tool.server)
+        }
+        return bool(calls) and len(idle) < len(self._tools) and not any(call.name in idle for call in calls)
 
     def schemas(self) -> list[ToolSchema]:
         """Return a new copy of the tools' schemas, in OpenAI's shape."""
@@ -128,6 +170,12 @@ class Toolbox:
         except (Exception, SystemExit) as error:  # noqa: BLE001  the model chose the arguments
             return self._late() if deadline and time.monotonic() >= deadline else _failure(describe(error))
         return ToolResult(_clip(text, self._max_output))
+
+
+def as_tool(given: Tool) -> FunctionTool | DeclaredTool:
+    if isinstance(given, Mapping):
+        return DeclaredTool(**read_schema(given, "tools")["function"])
+    return given if isinstance(given, DeclaredTool) else FunctionTool(given)
 
 
 def _as_text(output: object) -> str:

@@ -1,6 +1,7 @@
 """Several verifiers as one."""
 
 import asyncio
+import copy
 import functools
 import math
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -32,6 +33,7 @@ class Rubric:
             if not isinstance(group, Mapping) or not all(map(callable, group.values())):
                 raise InputError(f"a rubric's parts and gates map names to verifiers, unlike {group!r:.80}")
         self._parts, self._gates = dict(parts), dict(gates or {})
+        self._verifiers = [*self._gates.values(), *self._parts.values()]  # `asks_for` looks into them
         self._weights = dict.fromkeys(parts, 1.0) | dict(weights or {})
         for name in self._gates.keys() & parts:
             raise InputError(f"{name} is both a part and a gate")
@@ -49,7 +51,7 @@ class Rubric:
             asyncio.get_running_loop()
         except RuntimeError:
             return self._verdict(response, task, messages)
-        pending = _PendingVerdict(functools.partial(self._verdict, response, task, list(messages)))
+        pending = _PendingVerdict(functools.partial(self._verdict, response, task, copy.copy(messages)))
         if not nesting():  # on the caller's own loop, which no other episode shares
             pending.score  # noqa: B018  so that an error is raised here
         return pending
