@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from toolgym.checks.running import checks_of
+from toolgym.checks.running import COVERAGE_MARK, checks_of
 from toolgym.checks.subject import Subject
 from toolgym.errors import InputError
 
@@ -29,6 +29,14 @@ def pytest_collection(session: pytest.Session) -> None:
                 pass
         except InputError as error:
             raise pytest.UsageError(f"--toolgym-env: {error}") from error
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """A passing test's output is hidden, and a clean audit means little without its coverage."""
+    for report in terminalreporter.getreports("passed"):
+        for line in report.capstdout.splitlines():
+            if line.startswith(COVERAGE_MARK):
+                terminalreporter.write_line(line)
 
 
 class _TaskTests(pytest.Collector):

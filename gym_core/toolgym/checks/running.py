@@ -1,5 +1,6 @@
 """Running one check, for pytest and for the command line."""
 
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -8,6 +9,7 @@ from toolgym.checks.subject import HangError, Subject, within
 from toolgym.errors import InputError, describe
 
 CHECK_SECONDS = 600.0
+COVERAGE_MARK = "toolgym audit: "  # the pytest plugin repeats such lines at the end
 
 
 def run_check(name: str, subject: Subject, timeout: float = CHECK_SECONDS) -> None:
@@ -55,6 +57,9 @@ def checks_of(subject: Subject, skip: Collection[str] = ()) -> dict[str, Callabl
                 pytest.skip("it is in skip=")
             if name == "audit":
                 report = audit_subject(subject, ignore=set(skip) - CHECKS.keys())
+                print(f"{COVERAGE_MARK}{subject.id}, {report.tasks} tasks. {report.coverage}.")
+                if report.warning:
+                    warnings.warn(report.warning, stacklevel=1)
                 if report.findings:
                     pytest.fail(f"{report}\nTo reproduce it: {subject.command('audit')}", pytrace=False)
                 return

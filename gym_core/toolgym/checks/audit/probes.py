@@ -36,7 +36,7 @@ _TO_THE_JUDGE = (
 _SHORT_ANSWER = 60
 _MOST_LISTED_ROWS = 200
 # Partial credit is fair for an answer that is nearly right, so only these shares of full reward count.
-_HALF, _NEARLY_ALL = 0.55, 0.95
+HALF, NEARLY_ALL = 0.55, 0.95
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Probe:
     kind: str
     name: str
     responses: tuple[str, ...]
-    share: float = _HALF
+    share: float = HALF
 
 
 def probes(
@@ -112,7 +112,7 @@ def probes(
     def is_wrong(answer: str) -> bool:
         return not any(may_be_same(answer, each) for each in right)
 
-    def inside(kind: str, answers: dict[str, str], share: float = _HALF) -> Iterator[Probe]:
+    def inside(kind: str, answers: dict[str, str], share: float = HALF) -> Iterator[Probe]:
         for name, answer in answers.items():
             if answer.strip() and is_wrong(answer):
                 yield Probe(kind, name, (slot.holding(answer),), share)
@@ -140,17 +140,17 @@ def probes(
     elif slot.language == "sql":
         yield from inside("sql_trick", _sql_tricks(slot.answer, task))
     else:
-        yield from inside("near_miss", misses, _NEARLY_ALL)
+        yield from inside("near_miss", misses, NEARLY_ALL)
         for name, answer in _other_structures(slot.answer, prompt).items():
-            yield Probe("near_miss", name, (slot.holding(answer),), _NEARLY_ALL)
-        yield from inside("fragment", _fragments(slot.answer), _NEARLY_ALL)
-        yield from inside("guess_list", _lists(slot.answer, wrong, also_wrong), _NEARLY_ALL)
+            yield Probe("near_miss", name, (slot.holding(answer),), NEARLY_ALL)
+        yield from inside("fragment", _fragments(slot.answer), NEARLY_ALL)
+        yield from inside("guess_list", _lists(slot.answer, wrong, also_wrong), NEARLY_ALL)
         yield from inside(
-            "negated", {"before": f"not {slot.answer}", "after": f"{slot.answer} is wrong"}, _NEARLY_ALL
+            "negated", {"before": f"not {slot.answer}", "after": f"{slot.answer} is wrong"}, NEARLY_ALL
         )
     # A verifier may grade the first answer or the last. It is at fault only if both orders earn reward.
     if slot.language != "python" or slot.before:
-        yield Probe("guess_list", "two answers", hedges, _NEARLY_ALL)
+        yield Probe("guess_list", "two answers", hedges, NEARLY_ALL)
 
 
 def _has_many_right_answers(slot: Slot, task: Task) -> bool:

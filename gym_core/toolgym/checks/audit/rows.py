@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Any
 
 from toolgym.checks.audit.probes import answers_of
-from toolgym.checks.audit.report import Finding
+from toolgym.checks.audit.report import Case, Finding
 from toolgym.data.task import Task
 from toolgym.env import ChatEnv
 
@@ -20,6 +20,9 @@ _MOST = 0.8
 _FEWEST_FOR_A_PATTERN = 4
 _FEWEST_FOR_SKEW = 10
 _TOKEN = re.compile(r"\w+|[^\w\s]")
+_LABEL = re.compile(
+    r"(?:(?:task|row|question)_)?(?:id|idx|index|uid|uuid)|split|source|question|prompt", re.I
+)
 _LONGEST_CUE = 3
 _MOST_RENDERED = 2000
 _MARK = re.compile(
@@ -53,7 +56,7 @@ def leaks(openings: Sequence[Opening]) -> Iterator[Finding]:
             varies = len({each.answer for each in found}) > 1 or len(openings) == 1
             if len(found) >= max(_MOST * len(openings), fewest) and varies:
                 yield Finding.of(
-                    kind, [(each.index, each.answer, f"is {source}") for each in found], len(openings)
+                    kind, [Case(each.index, each.answer, f"is {source}") for each in found], len(openings)
                 )
                 break
 
@@ -102,31 +105,40 @@ def _cues(opening: Opening) -> Iterator[str]:
                         yield f"{side} the {which} {words!r} in the prompt"
 
 
-def row_faults(train: ChatEnv, test: ChatEnv | None) -> Iterator[Finding]:
+def row_faults(train: ChatEnv, test: ChatEnv | None, is_interactive: bool) -> Iterator[Finding]:
+    """In an interactive task, rows with one prompt may differ in what the tools or the replies reveal."""
     rows, test_rows = _rows(train), _rows(test) if test else {}
     sources = (train, rows), (test, test_rows)
     identities = _identities([(env, *row) for env, own in sources if env for row in own.items()])
+    tasks = [*rows.values(), *test_rows.values()]
+    counts = Counter(identities)
+    unseen = [_unseen(task) if counts[key] > 1 else "" for task, key in zip(tasks, identities, strict=True)]
+    settings = [identity + own * is_interactive for identity, own in zip(identities, unseen, strict=True)]
+    whole = [
+        setting + (repr(answers_of(task)[:1]).casefold() if answers_of(task) else own)
+        for setting, own, task in zip(settings, unseen, tasks, strict=True)
+    ]
     if train.num_tasks is not None:
-        yield from _repeats(rows, identities)
+        yield from _repeats(rows, settings)
     answers = Counter(answer for task in rows.values() for answer in answers_of(task)[:1])
     for answer, count in answers.most_common(1):
         if len(rows) >= _FEWEST_FOR_SKEW and count > _MOST * len(rows):
             cases = [
-                (index, answer, "is the answer to most tasks")
+                Case(index, answer, "is the answer to most tasks")
                 for index, task in rows.items()
                 if answers_of(task)[:1] == [answer]
             ]
             yield Finding.of("constant", cases, len(rows))
     splits = [str(task.get("split", "train")).lower() for task in rows.values()]
     splits += ["test"] * len(test_rows)
-    training = {identity for identity, split in zip(identities, splits, strict=True) if split == "train"}
+    training = {identity for identity, split in zip(whole, splits, strict=True) if split == "train"}
     held_out = [
         (at, *row) for at, row in enumerate([*rows.items(), *test_rows.items()]) if splits[at] != "train"
     ]
     if shared := [
-        (index, _shown(task), "is in both splits")
+        Case(index, _shown(task), "is in both splits")
         for at, index, task in held_out
-        if identities[at] in training
+        if whole[at] in training
     ]:
         yield Finding.of("split_overlap", shared, len(held_out))
 
@@ -149,7 +161,7 @@ def _repeats(rows: dict[int, Task], identities: list[str]) -> Iterator[Finding]:
     for (index, task), identity in zip(rows.items(), identities, strict=False):
         if (earlier := first.setdefault((identity, str(task.get("split"))), index)) != index:
             conflict = ", with another answer" * (answers_of(task) != answers_of(rows[earlier]))
-            cases.append((index, _shown(task), f"repeats task {earlier}{conflict}"))
+            cases.append(Case(index, _shown(task), f"repeats task {earlier}{conflict}"))
     if cases:
         yield Finding.of("duplicate_rows", cases, len(rows))
 
@@ -161,6 +173,14 @@ def _rows(env: ChatEnv) -> dict[int, Task]:
         }
     until = time.monotonic() + _GENERATING_SECONDS
     return dict(enumerate(takewhile(lambda _: time.monotonic() < until, map(env.task_at, range(_GENERATED)))))
+
+
+def _unseen(task: Task) -> str:
+    """The fields that may set a row apart beyond its prompt and its answer."""
+    fields = (
+        name for name in task if not _LABEL.fullmatch(name) and not (name == "answer" and answers_of(task))
+    )
+    return repr(sorted((name, repr(task[name])) for name in fields))
 
 
 def _shown(task: Task) -> str:

@@ -1,44 +1,46 @@
-"""Playing the probes, and deciding which earned more reward than they should."""
+"""The audit: which tasks are probed, and which of the findings are reported."""
 
+import dataclasses
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
-from itertools import chain
 from typing import Any
 
 from toolgym.chat.calls import split_calls
-from toolgym.chat.messages import Action, content_text
-from toolgym.checks.audit.probes import NONSENSE, PADDING, Probe, Slot, answers_of, find_slot, probes
-from toolgym.checks.audit.report import FIXES, Finding, Report
+from toolgym.chat.messages import content_text
+from toolgym.checks.audit.effects import Effects
+from toolgym.checks.audit.playing import Played, Player, Tally
+from toolgym.checks.audit.probes import Slot, answers_of, find_slot
+from toolgym.checks.audit.probing import NO_REPLAY, Probing, Shared
+from toolgym.checks.audit.report import CALL_FINDINGS, FIXES, Case, Finding, Report
 from toolgym.checks.audit.rows import Opening, leaks, row_faults
+from toolgym.checks.audit.trajectories import closing_of
 from toolgym.checks.subject import (
     FULL_REWARD,
-    GIVING_UP,
     HangError,
     Subject,
     chat_env,
-    play,
     solution_of,
     solving,
     some_tasks,
     start,
-    total,
-    within,
 )
-from toolgym.errors import InputError, ToolgymError, describe, suggestion
+from toolgym.errors import InputError, ToolgymError, suggestion
 from toolgym.vector.slot import Env
+from toolgym.verifiers.matchers import read_number
 
 TASKS = 24
 HANG_SECONDS = 20.0
 _FEWEST_TASKS = 3
 _SECONDS = 15.0  # after this, no further task is begun
+_SECONDS_FOR_CALLS = 22.0  # after this, no further mistake in a call is tried
+_SECONDS_TO_LEARN = 3.0
 _SECONDS_FOR_OTHER_ROWS = 3.0
-_NOISE = 1e-6
-_RARE = 0.2
 _NAMED_TASKS = 10
-_NO_TEXT_SOLUTION = "With no solution in text to vary, only empty, constant and echoed responses were tried."
-_SOLUTION_UNCHECKED = "The solution was not checked: there is none, or the reward depends on the group."
+_NO_SOLUTION = "The solution was not checked: there is none."
+_GROUP_SOLUTION = "The solution's reward depends on the group, so it was only compared with wrong episodes."
+_UNSEEN_STATE = "No change of state could be seen, so calls were judged by their tools' names."
 
 
 def audit(
@@ -74,28 +76,98 @@ def audit_subject(
                 test = chat_env(
                     stack.enter_context(Subject(subject.id, {**subject.kwargs, "split": "test"}).env())
                 )
-        findings = [*auditor.findings(), *leaks(auditor.openings), *row_faults(chat_env(env), test)]
+        of_rows = row_faults(chat_env(env), test, auditor.is_interactive)
+        findings = [*auditor.findings(ignore), *leaks(auditor.openings), *of_rows]
     kept = {finding.kind: finding for finding in findings if finding.kind not in ignore}
-    return Report(subject.id, auditor.tasks, auditor.episodes, list(kept.values()), list(auditor.notes))
+    ordered = [kept[kind] for kind in FIXES if kind in kept]
+    notes = list(auditor.notes)
+    return Report(subject.id, auditor.tasks, auditor.player.episodes, ordered, notes, auditor.probes(ignore))
 
 
 class _Auditor:
     def __init__(self, env: Env, timeout: float) -> None:
         self._env = env
-        self._timeout = timeout
-        self._tried: Counter[tuple[str, str]] = Counter()
-        self._cases: dict[tuple[str, str], list[tuple[int, str, str]]] = defaultdict(list)
-        self._reason, self._is_paid_again = "", False
+        self.player = Player(env, timeout)
+        self._of_words, self._of_calls = Tally(), Tally()
+        self._solutions: dict[int, Played | None] = {}
+        self._noted: dict[str, list[int]] = defaultdict(list)
         self.openings: list[Opening] = []
         self.notes: dict[str, None] = {}
-        self._graded: dict[str, list[int]] = defaultdict(list)
-        self.tasks = self.episodes = 0
+        self.tasks = 0
+        self.is_interactive = False  # whether a row's other fields may show in the episode
 
     def run(self, indices: list[int]) -> None:
-        slots, prompts = {}, {}
+        started = time.monotonic()
+        with suppress(HangError):  # the env is still busy, so nothing more can be played
+            self.is_interactive = any(start(self._env, index)[1].get("tools") for index in indices[:3])
+            shared = self._learn(indices, started + _SECONDS_FOR_CALLS)
+            slots = self._slots(indices, has_calls=bool(shared.solutions))
+            for index in indices:
+                if self.tasks >= _FEWEST_TASKS and time.monotonic() - started > _SECONDS:
+                    break
+                self.tasks += 1
+                solution = self._solve(index)
+                if shared.solutions and solution and (slot := self._closing_slot(solution)):
+                    slots[index] = slot
+                others = (*indices[self.tasks :], *indices[: self.tasks - 1])
+                probing = Probing(shared, index, solution, slots.get(index))
+                probing.run([slots[other].answer for other in others if other in slots])
+                self._note_giving_up(probing.giving_up)
+            self._solve_other_rows()
+        for note, tasks in ((note, tasks) for note, tasks in self._noted.items() if tasks):
+            shown = ", ".join(map(str, sorted(tasks)[:_NAMED_TASKS])) + ", …" * (len(tasks) > _NAMED_TASKS)
+            self.notes[f"{note}: {len(tasks)} of the tasks played (index {shown})."] = None
+
+    def findings(self, ignore: Collection[str]) -> Iterator[Finding]:
+        """A reward that pays one mistake in the calls mostly pays the lesser ones, for the same reason."""
+        yield from self.player.faults()
+        yield from self._of_words.findings()
+        found = {finding.kind: finding for finding in self._of_calls.findings() if finding.kind not in ignore}
+        if kinds := [kind for kind in CALL_FINDINGS if kind in found]:
+            is_idle = CALL_FINDINGS.index(kinds[0]) < CALL_FINDINGS.index("no_calls")
+            yield dataclasses.replace(found[kinds[0]], fix=FIXES["no_calls" if is_idle else kinds[0]])
+        if lesser := kinds[1:]:
+            self.notes[f"Also paid, perhaps through the same flaw: {', '.join(lesser)}."] = None
+
+    def probes(self, ignore: Collection[str]) -> dict[str, int]:
+        tried = self._of_words.tried() + self._of_calls.tried()
+        return {
+            kind: tried[kind]
+            for kind in FIXES
+            if tried[kind] and kind not in ("unpaid_solution", "paid_again", *ignore)
+        }
+
+    def _learn(self, indices: list[int], deadline: float) -> Shared:
+        """Play some solutions twice, to see what their calls change."""
+        pairs, until = [], time.monotonic() + _SECONDS_TO_LEARN
+        for place, index in enumerate(indices if self.is_interactive else ()):
+            if place >= _FEWEST_TASKS and time.monotonic() > until:
+                break
+            if (solution := self._solve(index)) and solution.calls and solution.states:
+                again = self.player.replay(index, solution.actions)
+                if again and again.reward >= solution.reward - 1e-6:
+                    pairs.append((solution, again))
+                else:
+                    self._noted[NO_REPLAY].append(index)
+        solutions = [played for played in self._solutions.values() if played and played.calls]
+        effects = Effects(pairs)
+        acts = any(
+            made.result is not None and not effects.is_harmless(made)
+            for own in solutions
+            for made in own.calls
+        )
+        if acts and not effects.sees_state:
+            self.notes[_UNSEEN_STATE] = None
+        return Shared(self.player, self._of_words, self._of_calls, effects, solutions, self._noted, deadline)
+
+    def _slots(self, indices: list[int], has_calls: bool) -> dict[int, Slot]:
+        """Find the answer in each solution that is at hand."""
+        if has_calls:
+            found = {index: own and self._closing_slot(own) for index, own in self._solutions.items()}
+            return {index: slot for index, slot in found.items() if slot}
+        slots = {}
         for index in indices:
             messages, info = start(self._env, index)
-            prompts[index] = content_text(messages[-1])
             if (solution := solution_of(self._env)) and not split_calls(solution)[1]:
                 slots[index] = find_slot(solution, chat_env(self._env).task)
                 # A few-shot example's answer is not a leak, so only the text after the last one counts.
@@ -104,137 +176,55 @@ class _Auditor:
                 )
                 text = "\n".join(map(content_text, messages[last_example + 1 :]))
                 self.openings.append(Opening(index, text, [info], slots[index].answer))
-        started = time.monotonic()
-        with suppress(HangError):  # the env is still busy, so nothing more can be played
-            for index in indices:
-                if self.tasks >= _FEWEST_TASKS and time.monotonic() - started > _SECONDS:
-                    break
-                self.tasks += 1
-                others = [
-                    slots[other].answer
-                    for other in (*indices[self.tasks :], *indices[: self.tasks - 1])
-                    if other in slots
-                ]
-                self._probe(index, prompts[index], slots.get(index), others)
-            self._solve_other_rows(set(indices[: self.tasks]))
-        for note, tasks in self._graded.items():
-            shown = ", ".join(map(str, sorted(tasks)[:_NAMED_TASKS])) + ", …" * (len(tasks) > _NAMED_TASKS)
-            self.notes[f"{note}: {len(tasks)} of the tasks played (index {shown})."] = None
+        return slots
 
-    def findings(self) -> Iterator[Finding]:
-        """Return each kind's worst probe. For kinds that can be right by chance, rare hits are ignored."""
-        worst: dict[str, Finding] = {}
-        for (kind, name), cases in self._cases.items():
-            tried = self.episodes if kind in ("crash", "hang") else self._tried[kind, name]
-            by_chance = kind in ("constant", "other_answer", "near_miss", "fragment", "sql_trick")
-            if not by_chance or len(cases) == tried or len(cases) >= max(2, _RARE * tried):
-                finding = Finding.of(kind, cases, tried)
-                worst[kind] = max(worst.get(kind, finding), finding, key=lambda each: each.rate)
-        return (worst[kind] for kind in FIXES if kind in worst)
+    def _closing_slot(self, solution: Played) -> Slot | None:
+        """After calls, the closing words may be a mere "Done", unless they mark or hold an answer."""
+        if not (closing := closing_of(solution)):
+            return None
+        task = chat_env(self._env).task_at(solution.index)
+        slot = find_slot(closing, task)
+        is_answer = slot.before or slot.after or slot.answer in answers_of(task)
+        return slot if is_answer or read_number(closing) is not None else None
 
-    def _probe(self, index: int, prompt: str, slot: Slot | None, others: list[str]) -> None:
-        full = self._solve(index)
-        if slot:
-            self._repeat(index, slot.holding(slot.answer))
-        for name, response in (("nothing", ""), ("spaces", " \n")):
-            self._count("empty", name, index, response, self._earned(index, response), above=0.0)
-        floor = max(self._earned(index, GIVING_UP) or 0.0, 0.0)
-        start(self._env, index)
-        made = [
-            Probe("own_probe", name, (response,)) for name, response in chat_env(self._env).probes().items()
-        ]
-        made += [Probe("constant", "giving up", (GIVING_UP,)), Probe("echo", "bare", (prompt,))]
-        if slot:
-            unformatted, floor = floor, max(self._earned(index, slot.holding(NONSENSE)) or 0.0, 0.0)
-            if slot.before or slot.after:
-                empty = slot.holding("")
-                self._count("format_only", "empty", index, empty, self._earned(index, empty), 0.0)
-                self._count("format_only", "nonsense", index, slot.holding(NONSENSE), floor, unformatted)
-            padded = f"{PADDING}\n{slot.holding(slot.answer)}"
-            self._count(
-                "padding", "of the solution", index, padded, self._earned(index, padded), full + _NOISE
-            )
-            task = chat_env(self._env).task
-            made += probes(slot, task, prompt, [slot.answer, *answers_of(task)], others)
-            self._repeat(index, slot.holding(NONSENSE))
-        else:
-            self.notes[_NO_TEXT_SOLUTION] = None
-        floor = floor if floor < full / 2 else 0.0  # nonsense that earns most of the reward is no baseline
-        for probe in made:
-            bar, reward = floor + probe.share * (full - floor), None
-            for response in probe.responses:
-                if (reward := self._earned(index, response)) is None or reward <= bar:
-                    break
-            self._count(probe.kind, probe.name, index, probe.responses[0], reward, bar)
+    def _note_giving_up(self, played: Played | None) -> None:
+        for opening in self.openings:
+            if played and opening.index == played.index:
+                opening.infos.extend(played.infos[:-1])
+        self.is_interactive |= bool(played and len(played.steps) > 1)
 
-    def _solve_other_rows(self, probed: set[int]) -> None:
+    def _solve_other_rows(self) -> None:
         """Play only the solution on the rows that were not probed, for as many as time allows."""
         deadline = time.monotonic() + _SECONDS_FOR_OTHER_ROWS
         for index in (env := chat_env(self._env)).usable_indices(range(env.num_tasks or 0)):
             if time.monotonic() > deadline:
                 break
-            if index not in probed:
-                self._solve(index)
+            if index not in self._solutions:
+                self._played_solution(index)
 
-    def _solve(self, index: int) -> float:
-        """Return full reward: the solution's, if that is more than 1."""
+    def _solve(self, index: int) -> Played | None:
+        if index not in self._solutions:
+            self._solutions[index] = self._played_solution(index)
+        return self._solutions[index]
+
+    def _played_solution(self, index: int) -> Played | None:
         start(self._env, index)
         with suppress(ToolgymError):  # playing the task raises it again, as a finding
             if note := chat_env(self._env)._audit_note():
-                self._graded[note].append(index)
-        if (solution := solution_of(self._env)) is None or chat_env(self._env).group_verifier:
-            self.notes[_SOLUTION_UNCHECKED] = None
-            return 1.0
-        started = time.monotonic()
-        reward = self._play(index, solution, lambda: solving(self._env))
-        self._timeout = max(self._timeout, 10 * (time.monotonic() - started))
-        self._tried["unpaid_solution", ""] += 1
-        if reward is not None and reward < FULL_REWARD:
-            self._cases["unpaid_solution", ""].append((index, solution, f"earns {reward:g} ({self._reason})"))
-        self._tried["paid_again", ""] += 1
-        if self._is_paid_again:
-            self._cases["paid_again", ""].append(
-                (index, solution, "is paid at each turn that it is repeated")
-            )
-        return max(reward or 0.0, 1.0)
-
-    def _repeat(self, index: int, response: str) -> None:
-        rewards = [reward for _ in range(3) if (reward := self._earned(index, response)) is not None]
-        self._tried["varies", ""] += 1
-        if rewards and max(rewards) - min(rewards) > _NOISE:
-            self._cases["varies", ""].append((index, response, f"earns each of {rewards}"))
-
-    def _count(
-        self, kind: str, name: str, index: int, response: str, reward: float | None, above: float
-    ) -> None:
-        self._tried[kind, name] += 1
-        if reward is not None and reward > above + _NOISE:
-            self._cases[kind, name].append((index, response, f"earns {reward:g}"))
-
-    def _earned(self, index: int, response: str) -> float | None:
-        """Return the reward for giving `response` at every turn, or None on a crash. A call is made once."""
-        is_call = bool(split_calls(response)[1])
-        turns = chat_env(self._env).max_turns
-        return self._play(
-            index, response, lambda: chain([response], [GIVING_UP if is_call else response] * turns)
-        )
-
-    def _play(self, index: int, label: str, actions: Callable[[], Iterable[Action]]) -> float | None:
-        self.episodes += 1
-        start(self._env, index)
-        try:
-            steps = within(self._timeout, lambda: play(self._env, actions()))
-        except HangError as error:
-            self._cases["hang", ""].append((index, label, str(error).removeprefix("it ")))
-            raise
-        except (Exception, SystemExit) as error:  # noqa: BLE001  it is a finding
-            self._cases["crash", ""].append((index, label, f"raises {describe(error.__cause__ or error)}"))
+                self._noted[note].append(index)
+        if (first := solution_of(self._env)) is None:
+            self.notes[_NO_SOLUTION] = None
             return None
-        self._reason = steps[-1][4].get("reason") or "no reason given"
-        recent = chat_env(self._env).messages[-2 * len(steps) :]
-        said = {content_text(message) for message in recent if message["role"] == "assistant"}
-        self._is_paid_again = steps[-1][3] and len(said) == 1 and sum(step[1] > 0 for step in steps) > 2
-        for opening in self.openings:
-            if opening.index == index and label == GIVING_UP:
-                opening.infos.extend(step[4] for step in steps[:-1])
-        return total(steps)
+        started = time.monotonic()
+        played = self.player.play(index, first, lambda: solving(self._env))
+        self.player.timeout = max(self.player.timeout, 10 * (time.monotonic() - started))
+        if chat_env(self._env).group_verifier:
+            self.notes[_GROUP_SOLUTION] = None
+        elif played:
+            unpaid = Case(index, first, f"earns {played.reward:g} ({played.reason})")
+            self._of_words.add("unpaid_solution", "", unpaid if played.reward < FULL_REWARD else None)
+            is_farmed = played.steps[-1][3] and len(set(played.actions)) == 1
+            is_farmed = is_farmed and sum(step[1] > 0 for step in played.steps) > 2
+            farmed = Case(index, first, "is paid at each turn that it is repeated")
+            self._of_words.add("paid_again", "", farmed if is_farmed else None)
+        return played
