@@ -14,7 +14,8 @@ import typer
 from typer.core import TyperCommand
 
 from toolgym.errors import InputError, ToolgymError
-from toolgym_cli.commands.checking import audit, check
+from toolgym_cli.commands.audit import audit
+from toolgym_cli.commands.check import check
 from toolgym_cli.commands.doctor import doctor
 from toolgym_cli.commands.evaluate import evaluate
 from toolgym_cli.commands.play import play

@@ -9,10 +9,10 @@ import shlex
 from importlib.resources import files
 from pathlib import Path
 from string import Template
-from typing import Annotated
+from typing import Annotated, Literal
 
 from gymnasium.envs.registration import EnvSpec
-from typer import Argument
+from typer import Argument, Option
 
 from toolgym import ChatEnv, InputError
 from toolgym.errors import describe
@@ -21,11 +21,15 @@ from toolgym_cli.options import Json
 from toolgym_cli.terminal import note, plain, stdout
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*(?:[-_][A-Za-z0-9]+)*")
+_TEMPLATES = {
+    "count": ("Count", "asks how often a letter occurs in a word"),
+    "state": ("Bank", "asks the model to move money between accounts"),
+}
 _FILES = {
     "pyproject.toml": "pyproject.toml",
     "README.md": "README.md",
     "init.py": "src/$package/__init__.py",
-    "task.py": "src/$package/task.py",
+    "$template/task.py": "src/$package/task.py",
     "test.py": "tests/test_$package.py",
 }
 
@@ -54,7 +58,13 @@ def _summary(spec: EnvSpec) -> str:
     return "" if creator is ChatEnv else inspect.cleandoc(creator.__doc__ or "").partition("\n")[0]
 
 
-def new(name: Annotated[Path, Argument(help="The pack's name, which is also its new folder.")]) -> None:
+def new(
+    name: Annotated[Path, Argument(help="The pack's name, which is also its new folder.")],
+    template: Annotated[
+        Literal["count", "state"],
+        Option(help="count: a question with an answer. state: tools that change state."),
+    ] = "count",
+) -> None:
     """Write an installable task pack, with a task, a verifier and tests."""
     package = name.name.lower().replace("-", "_")
     if not _NAME.fullmatch(name.name) or keyword.iskeyword(package):
@@ -67,12 +77,14 @@ def new(name: Annotated[Path, Argument(help="The pack's name, which is also its 
         raise InputError(
             f"{package} is a module already, which the pack would clash with; choose another name"
         )
-    words = {"name": name.name, "package": package, "id": f"{name.name}/Count-v0"}
+    task, purpose = _TEMPLATES[template]
+    words = {"name": name.name, "package": package, "id": f"{name.name}/{task}-v0"}
+    words |= {"template": template, "task": task, "purpose": purpose}
     for source, target in _FILES.items():
-        template = files(__package__).joinpath("pack", f"{source}.in").read_text("utf-8")
+        text = files(__package__).joinpath(Template(f"pack/{source}.in").substitute(words)).read_text("utf-8")
         path = name / Template(target).substitute(words)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(Template(template).substitute(words), "utf-8")
+        path.write_text(Template(text).substitute(words), "utf-8")
     stdout.print(plain(words["id"]))
     folder = shlex.quote(str(name if name.is_absolute() else f"./{name}"))
     note(f"Wrote {name}. Next:\n  pip install -e {folder}\n  pytest {folder}", "dim")

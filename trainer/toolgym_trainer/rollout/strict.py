@@ -5,18 +5,15 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
-from toolgym.chat.messages import content_text
-from toolgym.concurrency import start_thread
 from toolgym.errors import ToolgymError, describe
 from toolgym.lookup import load_named
-from toolgym.verdict import run_verifier
 from toolgym_agent import Trajectory
+from toolgym_agent.second_opinion import second_verdict
 from toolgym_trainer.rollout.tasks import TaskSource
 
 logger = logging.getLogger(__name__)
 
 STRICT_PART = "strict_verifier"
-_SECONDS = 300
 
 
 class StrictVerifier:
@@ -33,15 +30,9 @@ class StrictVerifier:
     async def _judge(self, episode: Trajectory) -> None:
         """If the verifier fails, the episode has no strict score."""
         try:
-            score = asyncio.wrap_future(start_thread(lambda: self._score(episode)))
-            episode.parts[STRICT_PART] = await asyncio.wait_for(score, _SECONDS)
+            verdict = await second_verdict(self._verifier, episode, self._env.task_at(episode.index))
+            episode.parts[STRICT_PART] = verdict.score
         except (ToolgymError, TimeoutError) as error:
             if not self.failure:
                 logger.warning("The strict verifier failed, and may again: %s", describe(error))
             self.failure = error
-
-    def _score(self, episode: Trajectory) -> float:
-        if episode.hides_its_last_reply or not (places := episode.reply_places()):
-            return 0.0
-        response, task = content_text(episode.messages[places[-1]]), self._env.task_at(episode.index)
-        return run_verifier(self._verifier, response, task.copy(), episode.messages).score

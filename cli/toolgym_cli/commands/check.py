@@ -1,6 +1,5 @@
-"""`toolgym check` and `toolgym audit`"""
+"""`toolgym check`"""
 
-import dataclasses
 import json
 import sys
 from contextlib import redirect_stdout
@@ -9,7 +8,6 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from toolgym.checks.audit.run import HANG_SECONDS, TASKS, audit_subject
 from toolgym.checks.contract import CHECKS, CheckFailedError, CheckSkippedError
 from toolgym.checks.running import CHECK_SECONDS, run_check
 from toolgym.checks.subject import Subject
@@ -48,27 +46,3 @@ def check(
     if as_json:
         print(json.dumps(results))
     raise typer.Exit(any(result["status"] == "failed" for result in results))
-
-
-def audit(
-    task_id: TaskId,
-    arguments: TaskArguments = None,
-    tasks: Annotated[int, Option(min=1, help="The most tasks to probe.")] = TASKS,
-    timeout: Annotated[
-        float, Option(min=0.001, help="Seconds after which an episode is a hang.")
-    ] = HANG_SECONDS,
-    ignore: Annotated[
-        list[str] | None, Option(metavar="KIND", help="A kind of finding to leave out.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Play a task with no model, and report what is paid that should not be."""
-    with redirect_stdout(sys.stderr):  # a verifier may print, or run a probe that does
-        report = audit_subject(
-            Subject(task_id, parse_overrides(arguments or ())), tasks, timeout, ignore or ()
-        )
-    if as_json:
-        print(json.dumps(dataclasses.asdict(report)))
-    else:
-        stdout.print(plain(str(report)))
-    raise typer.Exit(bool(report.findings))
