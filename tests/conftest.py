@@ -8,6 +8,7 @@ from hypothesis import settings
 from support import save_tiny_model
 from toolgym import InfrastructureError
 from toolgym_sandboxes import SandboxPool
+from toolgym_tasks.sql.engines.server import binaries
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -72,6 +73,25 @@ def local():
 @pytest.fixture(scope="session")
 def docker():
     return require_sandbox("docker")
+
+
+def require_engine(engine):
+    if engine == "postgres" and not binaries():
+        (pytest.fail if os.environ.get("TOOLGYM_REQUIRE_POSTGRES") else pytest.skip)(
+            "initdb is not installed"
+        )
+    return engine
+
+
+@pytest.fixture(scope="session", params=["duckdb", "postgres"])
+def sql_engine(request):
+    """Each SQL engine but SQLite."""
+    return require_engine(request.param)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    return require_engine("postgres")
 
 
 def pytest_collection_modifyitems(items):

@@ -274,8 +274,10 @@ def test_another_dialect_is_transpiled():
     schema = "CREATE TABLE t (id SERIAL, name VARCHAR(9) NOT NULL); INSERT INTO t VALUES (1, 'Ann')"
     reference = "SELECT id::text FROM t WHERE name ILIKE 'a%'"
     response = "SELECT CAST(id AS VARCHAR) FROM t WHERE LOWER(name) LIKE 'a%'"
-    assert grade(reference, response, schema, dialect="postgres")[0] == 1
-    assert grade(reference, "SELECT FROM WHERE (", schema, dialect="postgres")[1].startswith("cannot be read")
+    assert grade(reference, response, schema, dialect="postgres", engine="sqlite")[0] == 1
+    assert grade(reference, "SELECT FROM WHERE (", schema, dialect="postgres", engine="sqlite")[1].startswith(
+        "cannot be read"
+    )
 
 
 @pytest.mark.parametrize("match", ["variants", "spider", "bird"])

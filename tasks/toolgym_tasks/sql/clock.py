@@ -1,4 +1,4 @@
-"""Stops SQLite's clock, so that two queries that read the time see the same moment."""
+"""Stops the clock, so that two queries that read the time see the same moment."""
 
 import datetime
 import re
@@ -20,10 +20,25 @@ _KEYWORDS = {
 _FUNCTIONS = ("date", "time", "datetime", "julianday", "unixepoch", "strftime", "timediff")
 _MAY_READ_CLOCK = re.compile(r"""(?i)['"]now['"]|current_(?:date|time)|\(\s*\)|strftime\s*\([^,()]*\)""")
 _QUOTED = (TokenType.STRING, TokenType.IDENTIFIER)
+# In PostgreSQL and DuckDB.
+_TYPED = {
+    "current_date": f"DATE '{NOW:%Y-%m-%d}'",
+    "localtimestamp": f"TIMESTAMP {_MOMENT}",
+    **dict.fromkeys(("current_timestamp", "now()"), f"TIMESTAMPTZ '{NOW:%Y-%m-%d %H:%M:%S}+00'"),
+    "today()": f"DATE '{NOW:%Y-%m-%d}'",
+}
+_TYPED_OR_QUOTED = re.compile(
+    rf"""'(?:[^']|'')*+'|"[^"]*+"|--.*|(?<![\w.])(?P<clock>{"|".join(map(re.escape, _TYPED))})(?![\w(])""",
+    re.IGNORECASE,
+)
 
 
-def with_clock_stopped(sql: str) -> str:
+def with_clock_stopped(sql: str, engine: str = "sqlite") -> str:
     """Return `sql` with a literal for each 'now', CURRENT_DATE and the like, and in each `date()`."""
+    if engine != "sqlite":
+        return _TYPED_OR_QUOTED.sub(
+            lambda found: f"({_TYPED[found[0].lower()]})" if found["clock"] else found[0], sql
+        )
     tokens = []
     with suppress(SqlglotError):
         tokens = sqlglot.tokenize(sql, read="sqlite") if _MAY_READ_CLOCK.search(sql) else []

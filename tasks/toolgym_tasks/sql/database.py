@@ -1,9 +1,11 @@
-"""Read-only access to a SQLite database."""
+"""What names a database, what a query gives, and read-only access to SQLite."""
 
 import functools
 import random
 import re
 import sqlite3
+from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,10 @@ from typing import Any
 from toolgym import InfrastructureError, InputError
 from toolgym.data.load import file_revision
 from toolgym_tasks.sql.clock import with_clock_stopped
+from toolgym_tasks.workers.server import CpuBudget
 
+SQLITE = "sqlite"
+MEMORY_BYTES = 2**29
 MAX_RESULT_ROWS = 1_000_000
 MAX_RESULT_CHARACTERS = 2**27
 MAX_VALUE_BYTES = 2**26
@@ -40,21 +45,34 @@ class QueryError(Exception):
 
 @dataclass(frozen=True)
 class Database:
-    """A file at one revision, or a script that builds a database. It is the key of the workers' caches."""
+    """A file at one revision, a server's database, or a script. It is the key of the workers' caches.
+
+    With a `script`, `url` is that of the throw-away server on which to run it.
+    """
 
     path: str = ""
     revision: tuple[int, ...] = ()
     script: str = ""
+    engine: str = SQLITE
+    url: str = ""
 
     @classmethod
     def at(cls, path: Path) -> "Database":
         path = path.resolve()
         files = (path, log) if (log := Path(f"{path}-wal")).exists() else (path,)
-        return cls(str(path), tuple(part for file in files for part in file_revision(file)))
+        with path.open("rb") as opened:
+            engine = "duckdb" if opened.read(12)[8:] == b"DUCK" else SQLITE
+        return cls(str(path), tuple(part for file in files for part in file_revision(file)), engine=engine)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether its rows may change at any time."""
+        return bool(self.url and not self.script)
 
     @property
     def name(self) -> str:
-        return self.path or "the schema"
+        """A URL is named without its user, password and options."""
+        return re.sub(r"(?s)(?<=//).*@|\?.*", "", self.url) if self.is_live else self.path or "the schema"
 
 
 @dataclass(frozen=True)
@@ -62,6 +80,19 @@ class Result:
     columns: list[str]
     rows: list[Record]
     is_whole: bool
+    noise: float = 1e-9  # the relative difference between two numbers that rounding may explain
+
+
+def collect(columns: list[str], rows: Iterable[Record], max_rows: int) -> Result:
+    kept: list[Record] = []
+    size = 0
+    for row in rows:
+        for value in row:
+            size += len(value) + 8 if isinstance(value, str | bytes) else 8
+        if len(kept) == max_rows or size > MAX_RESULT_CHARACTERS:
+            return Result(columns, kept, is_whole=False)
+        kept.append(row)
+    return Result(columns, kept, is_whole=True)
 
 
 class Reader:
@@ -72,23 +103,17 @@ class Reader:
         self._draws: list[random.Random] = []
         connection.create_function("random", 0, functools.partial(_draw, self._draws))
 
+    def budget(self, seconds: float) -> CpuBudget:
+        return CpuBudget(seconds)
+
     def run(self, sql: str, max_rows: int = MAX_RESULT_ROWS) -> Result:
         self._draws.clear()
         try:
             cursor = self.connection.execute(sql)
             if cursor.description is None:
                 raise QueryError("that is not a query")
-            columns = [column[0] for column in cursor.description]
-            rows: list[Record] = []
-            size = 0
-            for row in cursor:
-                for value in row:
-                    size += len(value) + 8 if isinstance(value, str | bytes) else 8
-                if len(rows) == max_rows or size > MAX_RESULT_CHARACTERS:
-                    cursor.close()
-                    return Result(columns, rows, is_whole=False)
-                rows.append(row)
-            return Result(columns, rows, is_whole=True)
+            with closing(cursor):
+                return collect([column[0] for column in cursor.description], cursor, max_rows)
         except MemoryError:
             raise QueryError("the query needs too much memory") from None
         except (sqlite3.Error, ValueError) as error:
@@ -170,3 +195,8 @@ def _build(script: str) -> sqlite3.Connection:
 
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def literal(value: Any) -> str:
+    """As text, which PostgreSQL and DuckDB read as whatever type the column has."""
+    return "NULL" if value is None else "'" + str(value).replace("'", "''") + "'"

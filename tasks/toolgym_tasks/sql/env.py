@@ -1,6 +1,7 @@
 """The env of every SQL task."""
 
 import functools
+import importlib.util
 import logging
 import os
 import re
@@ -17,20 +18,25 @@ from toolgym.chat.messages import Message
 from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import CHECKED_AT_ONCE, Row, Rows
-from toolgym.errors import require_choice
+from toolgym.errors import install_command, require_choice, require_extra
 from toolgym.tools.toolbox import ToolError
 from toolgym_tasks.levels import generated_unless
 from toolgym_tasks.python_tool import PythonToolEnv
-from toolgym_tasks.sql.database import Database
+from toolgym_tasks.sql.database import MEMORY_BYTES, SQLITE, Database
+from toolgym_tasks.sql.engines.server import binaries, server_url
 from toolgym_tasks.sql.explore import schema_of, script_in_sqlite, show_rows
 from toolgym_tasks.sql.problems import LEVELS, make_problem
-from toolgym_tasks.sql.syntax import DIALECTS, SQLITE
+from toolgym_tasks.sql.syntax import DIALECTS, DUCKDB, ENGINES, POSTGRES
 from toolgym_tasks.sql.verifier.judge import judge
 from toolgym_tasks.sql.verifier.published import judge_as_bird, judge_as_spider
 from toolgym_tasks.workers.pool import LimitError, Pool
 
+logger = logging.getLogger(__name__)
+
 INSTRUCTION = "Answer with one {dialect} query in a ```sql block."
-MEMORY_BYTES = 2**29
+_LIBRARIES = {DUCKDB: "duckdb", POSTGRES: "psycopg"}
+_NAMES = {SQLITE: "SQLite", DUCKDB: "DuckDB", POSTGRES: "PostgreSQL"}
+_URL = re.compile(r"\s*postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)
 _LANGUAGE = re.compile(r"\w*sql\w*|postgres|duckdb", re.IGNORECASE)
 _EXAMPLE = (
     "CREATE TABLE films (id INTEGER PRIMARY KEY, title TEXT NOT NULL, minutes INTEGER NOT NULL);",
@@ -73,7 +79,9 @@ class SQLEnv(PythonToolEnv):
         databases: The folder that rows' databases are in. By default the data file's, or the working folder.
         match: "variants", "observed", "rows", "spider" or "bird".
         dialect: The dialect of the model's queries, and of the rows' answers and schemas.
-        timeout: Seconds of CPU time for a query.
+        engine: What runs a row's `schema`: "sqlite", "duckdb" or "postgres". By default the dialect's own,
+            if it is installed. A row's `database` runs on the engine whose file or URL it is.
+        timeout: Seconds of CPU time for a query, or on PostgreSQL of waiting.
         max_rows: How many rows the tool shows.
         example: Open with a worked example, which small models need. By default, for generated questions.
     """
@@ -87,6 +95,7 @@ class SQLEnv(PythonToolEnv):
         databases: str | os.PathLike[str] | None = None,
         match: str = "variants",
         dialect: str = SQLITE,
+        engine: str | None = None,
         timeout: Seconds = 5.0,
         max_rows: Count = 20,
         example: Flag | None = None,
@@ -95,10 +104,14 @@ class SQLEnv(PythonToolEnv):
     ) -> None:
         self._match = require_choice("match", match, _JUDGES)
         self._dialect = require_choice("dialect", dialect, DIALECTS)
-        self._own_dialect = SQLITE if data is None else dialect
+        self._engine = engine and require_choice("engine", engine, ENGINES)
+        if self._engine and self._engine != SQLITE:
+            self._dialect = dialect = _own_dialect(dialect, self._engine, "engine")
+            _require_library(self._engine)
+        self._is_generated = data is None
         self._timeout = timeout
         self._max_rows = max_rows
-        self._instruction = instruction.replace("{dialect}", "SQLite" if dialect == SQLITE else dialect)
+        self._instruction = instruction
         self._example = data is None if example is None else example
         self._database = Database()
         generate = functools.partial(make_problem, dialect=dialect)
@@ -116,15 +129,14 @@ class SQLEnv(PythonToolEnv):
     @classmethod
     def read_row(cls, row: Task) -> Row:
         if not any(row.get(name) for name in ("database", "db_id", "schema")):
-            raise InputError(f"{row.origin} needs a 'database' (a path), a 'db_id' or a 'schema' (a script)")
+            raise InputError(
+                f"{row.origin} needs a 'database' (a path or URL), a 'db_id' or a 'schema' (a script)"
+            )
         return {**row, "question": row.text("question"), "answer": row.text("answer", "query", "sql")}
 
     def begin(self, task: Task) -> str | list[Message]:
         try:
-            if _names_a_file(task):
-                self._database = Database.at(find_database(task, self._roots))
-            else:
-                self._database = _from_script(task.text("schema"), self._own_dialect)
+            self._database = self._database_of(task)
             schema = _schema(self._database)
         except InputError as error:
             raise InputError(f"{task.origin}: {str(error).removeprefix(task.origin + ': ')}") from error
@@ -153,8 +165,30 @@ class SQLEnv(PythonToolEnv):
                 return Turn(f"<observation>Error: {error}</observation>")
         return super().respond(response)
 
+    def _database_of(self, task: Task) -> Database:
+        if url := _url_of(task):
+            database = Database(engine=POSTGRES, url=url)
+        elif _names_a_file(task):
+            database = Database.at(find_database(task, self._roots))
+        else:
+            engine = self._engine or _installed_engine(self._dialect)
+            # Generated schemas are written so that all three engines read them.
+            dialect = SQLITE if self._is_generated or engine != SQLITE else self._dialect
+            script = _in_sqlite(task.text("schema"), dialect)
+            return Database(script=script, engine=engine, url=server_url() if engine == POSTGRES else "")
+        if self._engine not in (None, database.engine):
+            raise InputError(
+                f"{database.name} is a {_NAMES[database.engine]} database, and engine={self._engine}"
+            )
+        if database.engine != SQLITE:
+            _own_dialect(self._dialect, database.engine, database.name)
+            _require_library(database.engine)
+        return database
+
     def _asked(self, schema: str, *lines: str) -> Message:
-        parts = fenced(inert(schema), "sql"), *lines, self._instruction
+        engine = self._database.engine
+        name = _NAMES[engine] if engine != SQLITE or self._dialect == SQLITE else self._dialect
+        parts = fenced(inert(schema), "sql"), *lines, self._instruction.replace("{dialect}", name)
         return {"role": "user", "content": "\n".join(filter(None, parts))}
 
     def _verify(self, response: str, task: Task) -> Verdict:
@@ -184,7 +218,38 @@ class SpiderEnv(SQLEnv):
 
 
 def _names_a_file(task: Task) -> bool:
-    return bool(task.get("database") or not task.get("schema"))
+    return bool(task.get("database") or not task.get("schema")) and not _url_of(task)
+
+
+def _url_of(task: Task) -> str:
+    """SQLAlchemy's `postgresql+psycopg://` names a driver too."""
+    text = str(task.get("database") or "")
+    return f"postgresql://{text[scheme.end() :].strip()}" if (scheme := _URL.match(text)) else ""
+
+
+def _own_dialect(dialect: str, engine: str, what: str) -> str:
+    """The default dialect stands for the engine's own."""
+    if dialect not in (SQLITE, engine):
+        raise InputError(f"{what} runs {_NAMES[engine]}'s own SQL, so dialect={dialect} does not apply")
+    return engine
+
+
+def _require_library(engine: str) -> None:
+    require_extra(engine, f"a {_NAMES[engine]} task", [_LIBRARIES[engine]])
+
+
+@functools.cache
+def _installed_engine(dialect: str) -> str:
+    if dialect not in _LIBRARIES:
+        return SQLITE
+    if importlib.util.find_spec(_LIBRARIES[dialect]) and (dialect == DUCKDB or binaries()):
+        return dialect
+    server = ", and install PostgreSQL" * (dialect == POSTGRES)
+    logger.warning(
+        "Queries are transpiled to SQLite, which refuses some. To run them on %s: %s%s.",
+        *(_NAMES[dialect], install_command(dialect), server),
+    )
+    return SQLITE
 
 
 def _require_databases(rows: Rows, *roots: Path) -> None:
@@ -199,8 +264,8 @@ def _schema(database: Database) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _from_script(script: str, dialect: str) -> Database:
-    return Database(script=script if dialect == SQLITE else POOL.call(script_in_sqlite, script, dialect))
+def _in_sqlite(script: str, dialect: str) -> str:
+    return script if dialect == SQLITE else POOL.call(script_in_sqlite, script, dialect)
 
 
 def find_database(task: Task, roots: list[Path]) -> Path:

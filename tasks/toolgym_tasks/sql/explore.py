@@ -3,10 +3,10 @@
 from typing import Any
 
 from toolgym import InputError
-from toolgym_tasks.sql.database import Database, QueryError, open_database
-from toolgym_tasks.sql.syntax import one_statement, to_sqlite
+from toolgym_tasks.sql.database import SQLITE, Database, QueryError
+from toolgym_tasks.sql.engines.opening import engine_of, reader_of, statement
+from toolgym_tasks.sql.translation import script_to_sqlite
 from toolgym_tasks.sql.variants.catalog import catalog_of
-from toolgym_tasks.workers.server import CpuBudget
 
 MAX_CELL_CHARACTERS = 500
 MAX_SHOWN_CHARACTERS = 8000
@@ -15,14 +15,18 @@ _ESCAPES = str.maketrans({"\n": r"\n", "\r": r"\r", "|": r"\|"})
 
 
 def schema_of(database: Database) -> str:
-    if not (definitions := catalog_of(database).definitions):
+    is_sqlite = database.engine == SQLITE
+    definitions = (
+        catalog_of(database).definitions.values() if is_sqlite else engine_of(database).definitions()
+    )
+    if not definitions:
         raise InputError(f"{database.name} has no tables")
-    return "\n".join(f"{sql.strip()};".replace("\r\n", "\n") for sql in definitions.values())
+    return "\n".join(f"{sql.strip()};".replace("\r\n", "\n") for sql in definitions)
 
 
 def script_in_sqlite(script: str, dialect: str) -> str:
     try:
-        return to_sqlite(script, dialect)
+        return script_to_sqlite(script, dialect)
     except QueryError as error:
         raise InputError(f"the schema {error}") from None
 
@@ -31,10 +35,10 @@ def show_rows(
     database: Database, query: str, dialect: str, max_rows: int, timeout: float
 ) -> tuple[str, bool]:
     """Return the first rows as a table, or else the error; and whether it is an error."""
-    reader = open_database(database)
+    reader = reader_of(database)
     try:
-        with CpuBudget(timeout).charged():
-            result = reader.run(one_statement(query, dialect), max_rows)
+        with reader.budget(timeout).charged():
+            result = reader.run(statement(database, query, dialect, stop_clock=False), max_rows)
     except QueryError as error:
         return str(error), True
     lines, room = [], MAX_SHOWN_CHARACTERS

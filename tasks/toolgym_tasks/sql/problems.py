@@ -1,13 +1,14 @@
 """Questions and their databases, made from a seed, in four levels, with disjoint train and test splits."""
 
 import random
+import re
 import zlib
 from collections.abc import Sequence
 
 import sqlglot
 
 from toolgym.data.sources import Row
-from toolgym_tasks.sql.syntax import SQLITE
+from toolgym_tasks.sql.database import SQLITE
 from toolgym_tasks.sql.templates import KINDS, THEMES, Theme
 
 LEVELS = (1, 2, 3, 4)
@@ -40,7 +41,9 @@ def make_problem(rng: random.Random, split: str, level: int | None = None, diale
             break
     answer = query = kind.query.format(**words)
     if dialect != SQLITE:
-        answer = sqlglot.transpile(query, SQLITE, dialect, unsupported_level=sqlglot.ErrorLevel.IGNORE)[0]
+        # DuckDB does not know that a key decides the other columns.
+        spelled = re.sub(r"GROUP BY (\w)\.id", r"\g<0>, \1.name", query) if dialect == "duckdb" else query
+        answer = sqlglot.transpile(spelled, SQLITE, dialect, unsupported_level=sqlglot.ErrorLevel.IGNORE)[0]
     return {
         "question": question,
         "answer": answer,

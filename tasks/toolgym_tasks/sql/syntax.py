@@ -1,39 +1,24 @@
-"""Parses and translates queries with sqlglot. A SQLite query that sqlglot cannot parse still runs."""
+"""Parses queries with sqlglot. A query that sqlglot cannot parse still runs."""
 
+from collections.abc import Collection
 from contextlib import suppress
+from itertools import pairwise
 
 import sqlglot
 from sqlglot import exp
 from sqlglot.errors import SqlglotError
 
-from toolgym_tasks.sql.database import QueryError
+from toolgym_tasks.sql.database import SQLITE, QueryError
 
 MAX_QUERY_CHARACTERS = 100_000
-SQLITE = "sqlite"
+DUCKDB, POSTGRES = "duckdb", "postgres"
+ENGINES = (SQLITE, DUCKDB, POSTGRES)
 DIALECTS = [dialect.value for dialect in sqlglot.Dialects if dialect.value]
 
 
-def to_sqlite(sql: str, dialect: str) -> str:
-    if dialect == SQLITE:
-        return sql
-    try:
-        statements = sqlglot.transpile(sql, read=dialect, write=SQLITE)
-    except Exception as error:  # noqa: BLE001  sqlglot raises all kinds of error on nonsense
-        cause = str(error).partition("\n")[0][:200]
-        raise QueryError(f"cannot be read as {dialect}: {cause}") from None
-    return ";\n".join(filter(None, statements))
-
-
-def one_statement(sql: str, dialect: str) -> str:
-    """Return the text that SQLite is given."""
-    if len(sql) > MAX_QUERY_CHARACTERS:
-        raise QueryError(f"the query is over {MAX_QUERY_CHARACTERS} characters")
-    return to_sqlite(sql, dialect).strip("; \t\r\n\ufeff")
-
-
-def parse(sql: str) -> exp.Expr | None:
+def parse(sql: str, dialect: str = SQLITE) -> exp.Expr | None:
     with suppress(Exception):  # sqlglot raises all kinds of error on nonsense
-        statements = [tree for tree in sqlglot.parse(sql, read=SQLITE) if tree is not None]
+        statements = [tree for tree in sqlglot.parse(sql, read=dialect) if tree is not None]
         return statements[0]
     return None
 
@@ -46,11 +31,30 @@ def require_query(sql: str) -> None:
         raise QueryError(f"only a query counts, not {kind.upper()[:20]}")
 
 
-def tokens(sql: str) -> list[sqlglot.Token]:
+def tokens(sql: str, dialect: str = SQLITE) -> list[sqlglot.Token]:
     with suppress(SqlglotError):
-        return sqlglot.tokenize(sql, read=SQLITE)
+        return sqlglot.tokenize(sql, read=dialect)
     return []
 
 
-def written(tree: exp.Expr) -> str:
-    return tree.sql(dialect=SQLITE, copy=False, comments=False)
+def written(tree: exp.Expr, dialect: str = SQLITE) -> str:
+    return tree.sql(dialect=dialect, copy=dialect != SQLITE, comments=False)
+
+
+def without_schemas(sql: str, dialect: str, schemas: Collection[str]) -> str:
+    """Write `public.orders` as `orders`, so that a temporary table of that name takes its place."""
+    if not any(name in sql.lower() for name in schemas):
+        return sql
+    listed, characters = tokens(sql, dialect), list(sql)
+    followed = [
+        (name, after) for name, after in pairwise([*listed, *listed[-1:]]) if name.text.lower() in schemas
+    ]
+    aliases = {
+        name.text.lower()
+        for name, after in followed
+        if after.token_type is not sqlglot.TokenType.DOT and name.token_type is not sqlglot.TokenType.STRING
+    }
+    for name, after in followed:
+        if after.token_type is sqlglot.TokenType.DOT and name.text.lower() not in aliases:
+            characters[name.start : after.end + 1] = " " * (after.end + 1 - name.start)
+    return "".join(characters)

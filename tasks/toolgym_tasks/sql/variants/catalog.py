@@ -16,7 +16,7 @@ from toolgym_tasks.sql.variants.hints import Hints, aliases_in, read_hints
 from toolgym_tasks.sql.variants.values import Column, Kind
 
 OBSERVED_ROWS = 100_000
-_SAMPLE_ROWS = 40
+SAMPLE_ROWS = 40
 _LONGEST_SAMPLE = 2000
 
 
@@ -48,7 +48,7 @@ class Catalog:
     """With `observed`, a column is also unique or NOT NULL if the real rows show it to be."""
 
     def __init__(self, reader: Reader, observed: bool) -> None:
-        self._reader = reader
+        self.reader = reader
         self._entries = self._ask(
             "SELECT type, tbl_name, sql FROM sqlite_master "
             "WHERE sql IS NOT NULL AND substr(name, 1, 7) <> 'sqlite_' ORDER BY rowid"
@@ -138,7 +138,7 @@ class Catalog:
         stored = [row for row in self._pragma("table_xinfo", name) if not row[6]]  # not generated
         names = [row[1].lower() for row in stored]
         listed = ", ".join(quoted(row[1]) for row in stored)
-        rows = self._ask(f"SELECT {listed} FROM {self._spelled(name)} LIMIT {_SAMPLE_ROWS}")
+        rows = self._ask(f"SELECT {listed} FROM {self._spelled(name)} LIMIT {SAMPLE_ROWS}")
         samples = [dict(zip(names, map(_shortened, row), strict=True)) for row in rows]
         columns = [
             Column.of(
@@ -193,7 +193,7 @@ class Catalog:
         return quoted(next(table for _, table, _ in self._entries if table.lower() == name))
 
     def _ask(self, sql: str) -> list[Any]:
-        return self._reader.connection.execute(sql).fetchall()
+        return self.reader.connection.execute(sql).fetchall()
 
 
 def _shortened(value: Any) -> Any:

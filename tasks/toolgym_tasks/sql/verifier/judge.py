@@ -2,23 +2,27 @@
 
 import re
 import time
+from contextlib import closing
 from dataclasses import dataclass
 
 import cachetools
 
 from toolgym import InputError, Verdict
-from toolgym_tasks.sql.clock import with_clock_stopped
-from toolgym_tasks.sql.database import MAX_RESULT_ROWS, Database, QueryError, Result, open_database
-from toolgym_tasks.sql.syntax import one_statement, parse, require_query
+from toolgym_tasks.sql.database import MAX_RESULT_ROWS, SQLITE, Database, QueryError, Result
+from toolgym_tasks.sql.engines.opening import declared_types, reader_of, statement
+from toolgym_tasks.sql.syntax import parse, require_query
+from toolgym_tasks.sql.translation import roughly_in_sqlite
 from toolgym_tasks.sql.variants.catalog import Catalog, catalog_of
 from toolgym_tasks.sql.variants.hints import Hints, Literal, read_hints
+from toolgym_tasks.sql.variants.mirror import mirrored_catalog
 from toolgym_tasks.sql.verifier.reference import MAX_TIED_ROWS, Match, Reference
-from toolgym_tasks.sql.verifier.suite import Suite, choose_variants
+from toolgym_tasks.sql.verifier.suite import EngineSuite, Suite, choose_variants
 from toolgym_tasks.workers.server import CpuBudget
 
 _CACHED_VALUES = 2**21
 _CACHED_BYTES = 2**27
 _SLOWER_THAN_REFERENCE = 3
+_SECONDS_TO_FILL = 5.0  # another engine takes far longer than SQLite to load the variants
 _LITERAL = re.compile(r"""['"`]|\b\d""")
 _EXTREME = re.compile(r"\b(?:min|max)\s*\(", re.IGNORECASE)
 
@@ -27,6 +31,7 @@ _EXTREME = re.compile(r"\b(?:min|max)\s*\(", re.IGNORECASE)
 class _Goal:
     """A reference query, its result on the database, the tables that it reads and its CPU time."""
 
+    database: Database
     catalog: Catalog
     reference: Reference
     result: Result
@@ -46,17 +51,20 @@ def judge(
 ) -> Verdict:
     """`vary` compares on variants too. With `observed`, they keep the constraints that the rows show."""
     goal = _goal(database, reference, dialect, observed)
-    reader = open_database(database)
-    budget = CpuBudget(max(timeout, _SLOWER_THAN_REFERENCE * goal.seconds))
+    reader, seconds = reader_of(database), max(timeout, _SLOWER_THAN_REFERENCE * goal.seconds)
+    result = _result(database, goal.reference.sql) if database.is_live else goal.result
+    budget = reader.budget(seconds)
     try:
         with budget.charged():
-            sql = with_clock_stopped(one_statement(response, dialect))
-            require_query(sql)
-            given = reader.run(sql, len(goal.result.rows) + MAX_TIED_ROWS)
-        match = goal.reference.match(reader, goal.result, given)
+            sql = statement(database, response, dialect)
+            if database.engine == SQLITE:
+                require_query(sql)
+            given = reader.run(sql, len(result.rows) + MAX_TIED_ROWS)
+        match = goal.reference.match(reader, result, given)
         if match is Match.NO:
-            return Verdict(0.0, _difference(goal.result, given))
-        matches = [(match, goal.result)]
+            return Verdict(0.0, _difference(result, given))
+        matches = [(match, result)]
+        budget = budget if database.engine == SQLITE else reader.budget(seconds + _SECONDS_TO_FILL)
         for match, expected, other in _on_variants(goal, sql, budget) if vary else ():
             if match is Match.NO:
                 return Verdict(0.0, f"right on these rows only; on others, {_difference(expected, other)}")
@@ -79,9 +87,8 @@ def _literals(sql: str) -> set[Literal]:
 def _on_variants(goal: _Goal, sql: str, budget: CpuBudget) -> list[tuple[Match, Result, Result]]:
     """Compare on the reference's variants first, so that a response's own literals cannot dilute them."""
     read = goal.read | goal.catalog.named_in(sql)
-    columns, computed = goal.catalog.column_names(read), goal.catalog.computed_columns(read)
     with budget.charged():  # parsing is the slowest step, and only literals need it
-        hints = read_hints(sql, parse(sql), columns, computed) if _LITERAL.search(sql) else Hints()
+        hints = _hints(goal.database, goal.catalog, sql, read) if _LITERAL.search(sql) else Hints()
     own_suite = _variants(goal, read, goal.hints, search=True)
     with budget.charged():
         outcomes = _on_suite(goal.reference, sql, own_suite)
@@ -93,17 +100,20 @@ def _on_variants(goal: _Goal, sql: str, budget: CpuBudget) -> list[tuple[Match, 
     return outcomes
 
 
-def _on_suite(reference: Reference, sql: str, suite: Suite) -> list[tuple[Match, Result, Result]]:
+def _on_suite(
+    reference: Reference, sql: str, suite: Suite | EngineSuite
+) -> list[tuple[Match, Result, Result]]:
     """Stop at the first mismatch. No authorizer is needed, as both queries have passed the database's."""
     # On no rows, MAX gives NULL where ORDER BY and LIMIT give nothing. Both mean that there is none.
     takes_extreme = any(map(_EXTREME.search, (sql, reference.sql)))
     outcomes = []
-    for reader, expected in suite:
-        given = reader.run(sql, len(expected.rows) + MAX_TIED_ROWS)
-        if not (takes_extreme and _is_nothing(given) and _is_nothing(expected)):
-            outcomes.append((match := reference.match(reader, expected, given), expected, given))
-            if match is Match.NO:
-                break
+    with closing(iter(suite)) as variants:
+        for reader, expected in variants:
+            given = reader.run(sql, len(expected.rows) + MAX_TIED_ROWS)
+            if not (takes_extreme and _is_nothing(given) and _is_nothing(expected)):
+                outcomes.append((match := reference.match(reader, expected, given), expected, given))
+                if match is Match.NO:
+                    break
     return outcomes
 
 
@@ -126,25 +136,39 @@ def _difference(expected: Result, given: Result) -> str:
     cachetools.LRUCache(_CACHED_VALUES, lambda goal: 1000 + len(goal.result.rows) * len(goal.result.columns))
 )
 def _goal(database: Database, reference: str, dialect: str, observed: bool) -> _Goal:
-    reader, started = open_database(database), time.process_time()
+    reader_of(database)  # opening it is no part of the reference's time
+    clock = time.monotonic if database.url else time.process_time
     try:
-        sql = with_clock_stopped(one_statement(reference, dialect))
-        result = reader.run(sql)
+        sql, started = statement(database, reference, dialect), clock()
+    except QueryError as error:
+        raise InputError(f"the reference query {error}") from None
+    result, seconds = _result(database, sql), clock() - started
+    catalog = (catalog_of if database.engine == SQLITE else mirrored_catalog)(database, observed)
+    read = catalog.named_in(sql)
+    hints = _hints(database, catalog, sql, read)
+    return _Goal(database, catalog, Reference(sql, database.engine), result, read, hints, seconds)
+
+
+def _result(database: Database, reference: str) -> Result:
+    try:
+        result = reader_of(database).run(reference)
     except QueryError as error:
         raise InputError(f"the reference query fails: {error}") from None
     if not result.is_whole:
         raise InputError(f"the reference query gives over {MAX_RESULT_ROWS} rows, or too much text")
-    seconds = time.process_time() - started
-    catalog, parsed = catalog_of(database, observed), Reference(sql)
-    read = catalog.named_in(sql)
-    hints = read_hints(sql, parsed.tree, catalog.column_names(read), catalog.computed_columns(read))
-    return _Goal(catalog, parsed, result, read, hints, seconds)
+    return result
 
 
-def _size(suite: Suite) -> int:
-    return len(suite.image) + sum(500 + 200 * len(result.rows) for result in suite.expected)
+def _hints(database: Database, catalog: Catalog, sql: str, read: frozenset[str]) -> Hints:
+    if database.engine != SQLITE:
+        sql = roughly_in_sqlite(sql, database.engine, declared_types(catalog.reader))
+    return read_hints(sql, parse(sql), catalog.column_names(read), catalog.computed_columns(read))
+
+
+def _size(suite: Suite | EngineSuite) -> int:
+    return suite.size + sum(500 + 200 * len(result.rows) for result in suite.expected)
 
 
 @cachetools.cached(cachetools.LRUCache(_CACHED_BYTES, _size))
-def _variants(goal: _Goal, read: frozenset[str], hints: Hints, search: bool) -> Suite:
-    return choose_variants(goal.catalog, goal.reference, read, hints, search)
+def _variants(goal: _Goal, read: frozenset[str], hints: Hints, search: bool) -> Suite | EngineSuite:
+    return choose_variants(goal.database, goal.catalog, goal.reference, read, hints, search)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from sqlglot import exp
 
-from toolgym_tasks.sql.syntax import written
+from toolgym_tasks.sql.database import SQLITE
+from toolgym_tasks.sql.syntax import POSTGRES, written
 
 MAX_MUTANTS = 60
 
@@ -28,21 +29,23 @@ _CONFUSED: dict[type[exp.Expr], tuple[type[exp.Expr], ...]] = {
 }
 
 
-def mutants(tree: exp.Expr) -> list[str]:
+def mutants(tree: exp.Expr, dialect: str) -> list[str]:
     found: dict[str, None] = {}
     for place, node in enumerate(tree.walk()):
-        for changed in _changes(node):
+        for changed in _changes(node, dialect):
             copy = tree.copy()
             list(copy.walk())[place].replace(changed)
-            found[written(copy if place else changed)] = None
+            found[written(copy if place else changed, dialect)] = None
             if len(found) == MAX_MUTANTS:
                 return list(found)
     return list(found)
 
 
-def _changes(node: exp.Expr) -> Iterator[exp.Expr]:
+def _changes(node: exp.Expr, dialect: str) -> Iterator[exp.Expr]:
     for kind in _CONFUSED.get(type(node), ()):
         yield kind(**node.copy().args)
+    if isinstance(node, exp.Like | exp.ILike) and dialect != SQLITE:
+        yield (exp.Like if isinstance(node, exp.ILike) else exp.ILike)(**node.copy().args)
     if isinstance(node, exp.Predicate):
         yield from (exp.true(), exp.false())
     if isinstance(node, exp.Between):
@@ -53,10 +56,12 @@ def _changes(node: exp.Expr) -> Iterator[exp.Expr]:
     if isinstance(node, exp.Group) and (select := node.parent_select):
         shown = [item.unalias().copy() for item in select.selects if not item.find(exp.AggFunc, exp.Star)]
         yield from [_with(node, expressions=shown)] if shown else []
-        for row in _row_ids(select):
+        for row in _row_ids(select, dialect):
             yield _with(node, expressions=[*node.copy().expressions, row])
     if isinstance(node, exp.Count) and node.parent_select:
-        yield from (exp.Count(this=exp.Distinct(expressions=[row])) for row in _row_ids(node.parent_select))
+        yield from (
+            exp.Count(this=exp.Distinct(expressions=[row])) for row in _row_ids(node.parent_select, dialect)
+        )
     if isinstance(node, exp.Union):
         yield _with(node, distinct=not node.args.get("distinct"))
     if isinstance(node, exp.Join):
@@ -96,10 +101,11 @@ def _nudged(literal: exp.Literal) -> Iterator[exp.Expr]:
         )
 
 
-def _row_ids(select: exp.Select) -> list[exp.Column]:
+def _row_ids(select: exp.Select, dialect: str) -> list[exp.Column]:
     """The `rowid` of each joined table, for mutants that count or group the wrong table's rows."""
     tables = [table for table in select.find_all(exp.Table) if table.parent_select is select]
-    return [exp.column("rowid", table.alias_or_name) for table in tables] if len(tables) > 1 else []
+    name = "ctid" if dialect == POSTGRES else "rowid"
+    return [exp.column(name, table.alias_or_name) for table in tables] if len(tables) > 1 else []
 
 
 def _with(node: exp.Expr, **arguments: object) -> exp.Expr:

@@ -8,15 +8,14 @@ from pathlib import Path
 from sqlglot import TokenType
 
 from toolgym import InputError, Verdict
-from toolgym_tasks.sql.clock import with_clock_stopped
-from toolgym_tasks.sql.database import Database, QueryError, Record, open_database
-from toolgym_tasks.sql.syntax import one_statement, tokens
-from toolgym_tasks.workers.server import CpuBudget
+from toolgym_tasks.sql.database import Database, QueryError, Record
+from toolgym_tasks.sql.engines.opening import reader_of, statement
+from toolgym_tasks.sql.syntax import tokens
 
 
 def judge_as_bird(database: Database, reference: str, response: str, dialect: str, timeout: float) -> Verdict:
     """The same set of rows: neither order nor duplicates count."""
-    expected, budget = _expected(database, reference, dialect), CpuBudget(timeout)
+    expected, budget = _expected(database, reference, dialect), reader_of(database).budget(timeout)
     try:
         with budget.charged():
             return _verdict(set(_rows(database, response, dialect)) == set(expected))
@@ -34,7 +33,7 @@ def judge_as_spider(
     for candidate in [*map(Database.at, neighbours)] if is_own_folder and neighbours else [database]:
         expected = _expected(candidate, reference, dialect)
         try:
-            with CpuBudget(timeout).charged():
+            with reader_of(candidate).budget(timeout).charged():
                 given = _rows(candidate, _as_spider_runs_it(response), dialect)
                 if not same_in_some_column_order(expected, given, "order by" in reference.lower()):
                     return _verdict(False)
@@ -70,7 +69,7 @@ def _as_spider_runs_it(sql: str) -> str:
 
 
 def _rows(database: Database, sql: str, dialect: str) -> list[Record]:
-    result = open_database(database).run(with_clock_stopped(one_statement(sql, dialect)))
+    result = reader_of(database).run(statement(database, sql, dialect))
     if not result.is_whole:
         raise QueryError("the result is too large")
     return result.rows

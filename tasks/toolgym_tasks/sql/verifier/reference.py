@@ -9,12 +9,13 @@ from contextlib import suppress
 
 from sqlglot import exp
 
-from toolgym_tasks.sql.database import QueryError, Reader, Record, Result
+from toolgym_tasks.sql.database import SQLITE, QueryError, Reader, Record, Result
+from toolgym_tasks.sql.engines.base import Engine
 from toolgym_tasks.sql.syntax import parse, tokens
 from toolgym_tasks.sql.verifier.ties import in_both_orders, inner_choices
 
 MAX_TIED_ROWS = 10_000  # how far past a LIMIT a tie is followed
-_RELATIVE_NOISE, _ABSOLUTE_NOISE = 1e-9, 1e-11
+_NEAR_ZERO = 0.01  # below it, noise is taken as absolute
 
 
 class Match(enum.Enum):
@@ -24,28 +25,28 @@ class Match(enum.Enum):
 
 
 class Reference:
-    def __init__(self, sql: str) -> None:
-        self.sql = sql
-        self.tree = parse(sql)
+    def __init__(self, sql: str, dialect: str = SQLITE) -> None:
+        self.sql, self.dialect = sql, dialect
+        self.tree = parse(sql, dialect)
         query = self.tree if isinstance(self.tree, exp.Query) else None
         self.ordered = bool(query.args.get("order")) if query else _ends_in_order(sql)
         self._limit = _count(query, "limit")
         self._offset = _count(query, "offset") or 0
         self._in_both_orders = functools.cache(self._rewrite)
 
-    def match(self, reader: Reader, expected: Result, given: Result) -> Match:
+    def match(self, reader: Reader | Engine, expected: Result, given: Result) -> Match:
         if not given.is_whole or len(given.columns) != len(expected.columns):
             return Match.NO
-        if same_rows(expected.rows, given.rows, self.ordered):
+        if same_rows(expected.rows, given.rows, self.ordered, expected.noise):
             return Match.YES
         if self._differs_only_in_ties(reader, expected, given):
             return Match.YES
         return Match.AMBIGUOUS if any(_differ(reader, *pair) for pair in self._inner_choices) else Match.NO
 
-    def _differs_only_in_ties(self, reader: Reader, expected: Result, given: Result) -> bool:
+    def _differs_only_in_ties(self, reader: Reader | Engine, expected: Result, given: Result) -> bool:
         with suppress(QueryError):
             if probes := [reader.run(sql).rows for sql in self._in_both_orders(len(expected.columns))]:
-                own, rows, low, high = without_noise([expected.rows, given.rows, *probes])
+                own, rows, low, high = without_noise([expected.rows, given.rows, *probes], expected.noise)
                 # If the reference's own rows do not fit, the rewrite changed its meaning and proves nothing.
                 return self._fits(own, low, high) and self._fits(rows, low, high)
         return False
@@ -72,16 +73,17 @@ class Reference:
         if not isinstance(self.tree, exp.Query) or not (self.ordered or self._limit):
             return []
         rows = None if self._limit is None else self._offset + self._limit + MAX_TIED_ROWS
-        return in_both_orders(self.tree, width, rows)
+        return in_both_orders(self.tree, width, rows, self.dialect)
 
     @functools.cached_property
     def _inner_choices(self) -> list[list[str]]:
-        return inner_choices(self.tree) if isinstance(self.tree, exp.Query) else []
+        return inner_choices(self.tree, self.dialect) if isinstance(self.tree, exp.Query) else []
 
 
-def _differ(reader: Reader, first: str, second: str) -> bool:
+def _differ(reader: Reader | Engine, first: str, second: str) -> bool:
     with suppress(QueryError):
-        return not same_rows(reader.run(first).rows, reader.run(second).rows, ordered=False)
+        one, other = reader.run(first), reader.run(second)
+        return not same_rows(one.rows, other.rows, False, one.noise)
     return False
 
 
@@ -114,16 +116,16 @@ def _ends_in_order(sql: str) -> bool:
     return ordered
 
 
-def same_rows(first: list[Record], second: list[Record], ordered: bool) -> bool:
+def same_rows(first: list[Record], second: list[Record], ordered: bool, noise: float) -> bool:
     if first == second or len(first) != len(second):
         return first == second
     if not ordered and Counter(first) == Counter(second):
         return True
-    first, second = without_noise([first, second])
+    first, second = without_noise([first, second], noise)
     return first == second if ordered else Counter(first) == Counter(second)
 
 
-def without_noise(results: Sequence[list[Record]]) -> list[list[Record]]:
+def without_noise(results: Sequence[list[Record]], noise: float) -> list[list[Record]]:
     """Make numbers equal that differ only by rounding. Two integers are never merged."""
     values = [value for rows in results for row in rows for value in row]
     floats = {value for value in values if isinstance(value, float)}
@@ -133,9 +135,7 @@ def without_noise(results: Sequence[list[Record]]) -> list[list[Record]]:
     anchor = math.nan
     for number in sorted({value for value in values if isinstance(value, int | float)}):
         may_be_noise = number % 1 or anchor % 1 or (number in floats and abs(number) > 2**53)
-        if not (
-            may_be_noise and math.isclose(number, anchor, rel_tol=_RELATIVE_NOISE, abs_tol=_ABSOLUTE_NOISE)
-        ):
+        if not (may_be_noise and math.isclose(number, anchor, rel_tol=noise, abs_tol=noise * _NEAR_ZERO)):
             anchor = number
         standing_for[number] = anchor
     return [[tuple(standing_for.get(value, value) for value in row) for row in rows] for rows in results]

@@ -4,37 +4,40 @@ from collections.abc import Iterator
 
 from sqlglot import exp
 
-from toolgym_tasks.sql.syntax import SQLITE, written
+from toolgym_tasks.sql.database import SQLITE
+from toolgym_tasks.sql.syntax import written
 
 _DIRECTIONS = ("ASC", "DESC")
-_NO_ROWS = "SELECT 1 WHERE 0"
+_NO_ROWS = "SELECT 1 WHERE 1 = 0"
 
 
-def in_both_orders(query: exp.Query, width: int, rows: int | None) -> list[str]:
+def in_both_orders(query: exp.Query, width: int, rows: int | None, dialect: str) -> list[str]:
     """Return two queries for the first `rows` rows, with ties broken in ascending and descending order."""
-    trees = [_with_ties_broken(query.copy(), width, direction) for direction in _DIRECTIONS]
+    trees = [_with_ties_broken(query.copy(), width, direction, dialect) for direction in _DIRECTIONS]
     for tree in trees:
         tree.set("offset", None)
         if rows is not None:
             tree.limit(rows, copy=False)
-    return [*map(written, trees)]
+    return [written(tree, dialect) for tree in trees]
 
 
-def inner_choices(tree: exp.Query) -> list[list[str]]:
+def inner_choices(tree: exp.Query, dialect: str) -> list[list[str]]:
     """Return pairs of queries. If a pair's rows differ, a tie in a subquery, window or MAX matters."""
-    pairs = [[written(_with_choices_forced(tree.copy(), direction)) for direction in _DIRECTIONS]]
+    pairs = [[_with_choices_forced(tree.copy(), direction, dialect) for direction in _DIRECTIONS]]
     for query in _choosing_subqueries(tree):  # a correlated one cannot run alone, so it has no effect
         taken = query if query.args.get("limit") else query.limit(1)
         pairs.append(
-            [written(_with_ties_broken(taken.copy(), len(query.selects), way)) for way in _DIRECTIONS]
+            [_with_ties_broken(taken.copy(), len(query.selects), way, dialect) for way in _DIRECTIONS]
         )
-    pairs += [[probe, _NO_ROWS] for query in tree.find_all(exp.Select) for probe in _tied_extremes(query)]
-    return [pair for pair in pairs if pair[0] != pair[1]]
+    texts = [[written(query, dialect) for query in pair] for pair in pairs]
+    if dialect == SQLITE:
+        texts += [[probe, _NO_ROWS] for query in tree.find_all(exp.Select) for probe in _tied_extremes(query)]
+    return [pair for pair in texts if pair[0] != pair[1]]
 
 
-def _with_ties_broken(query: exp.Query, width: int, direction: str) -> exp.Query:
-    keys = (f"{place} COLLATE BINARY {direction}" for place in range(1, width + 1))
-    return query.order_by(*keys, append=True, dialect=SQLITE, copy=False)
+def _with_ties_broken(query: exp.Query, width: int, direction: str, dialect: str) -> exp.Query:
+    keys = (f"{place}{' COLLATE BINARY' * (dialect == SQLITE)} {direction}" for place in range(1, width + 1))
+    return query.order_by(*keys, append=True, dialect=dialect, copy=False)
 
 
 def _choosing_subqueries(tree: exp.Query) -> list[exp.Query]:
@@ -53,9 +56,9 @@ def _is_one_value(query: exp.Query) -> bool:
     return outside is not None and not isinstance(outside, exp.From | exp.Join)
 
 
-def _with_choices_forced(tree: exp.Query, direction: str) -> exp.Query:
+def _with_choices_forced(tree: exp.Query, direction: str, dialect: str) -> exp.Query:
     for query in _choosing_subqueries(tree):
-        _with_ties_broken(query, len(query.selects), direction)
+        _with_ties_broken(query, len(query.selects), direction, dialect)
     for window in list(tree.find_all(exp.Window)):
         if isinstance(window.this, exp.RowNumber) and window.args.get("order") and window.parent_select:
             for column in (item.unalias() for item in window.parent_select.selects):

@@ -1,0 +1,128 @@
+"""What the verifier needs of an engine other than SQLite."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any
+
+from toolgym_tasks.sql.database import MAX_RESULT_ROWS, Result, collect, quoted
+from toolgym_tasks.sql.syntax import without_schemas
+from toolgym_tasks.workers.server import CpuBudget
+
+SECONDS_ON_A_VARIANT = 1.0  # for the reference and its mutants, since recursion may never end on other rows
+_SINGLE_PRECISION = ("real", "float")
+_SINGLE_NOISE = 1e-6
+
+
+@dataclass(frozen=True)
+class Field:
+    """A column. `type` is as the engine writes it, `labels` are an enum's, and `formula` generates it."""
+
+    name: str
+    type: str
+    nullable: bool
+    labels: Sequence[str] = ()
+    formula: str = ""
+
+
+@dataclass(frozen=True)
+class Relation:
+    """A table, or a view with its `query`. `constraints` are clauses of a CREATE TABLE."""
+
+    name: str
+    fields: list[Field]
+    constraints: list[str]
+    query: str = ""
+
+    @property
+    def stored(self) -> list[Field]:
+        return [field for field in self.fields if not field.formula]
+
+
+class Engine(ABC):
+    """A read-only connection. A variant is a set of temporary tables, which hide the real ones."""
+
+    dialect: str
+
+    def __init__(self) -> None:
+        self.schemas: set[str] = set()  # in lower case: the names that may stand before a table's
+        self._is_on_variant = False
+
+    @functools.cached_property
+    def relations(self) -> dict[str, Relation]:
+        """By name in lower case. A view follows those that it reads."""
+        return {relation.name.lower(): relation for relation in self._relations()}
+
+    def run(self, sql: str, max_rows: int = MAX_RESULT_ROWS) -> Result:
+        """Numbers come as int or float, and dates and the like as text."""
+        sql = without_schemas(sql, self.dialect, self.schemas) if self._is_on_variant else sql
+        with self._query(sql, max_rows + 1) as (columns, rows):
+            result = collect(columns, (tuple(map(_plain, row)) for row in rows), max_rows)
+        return replace(result, noise=_SINGLE_NOISE) if self._has_single_precision else result
+
+    def budget(self, seconds: float) -> CpuBudget:
+        return CpuBudget(seconds)
+
+    def definitions(self) -> list[str]:
+        """The schema, as the model is shown it."""
+        return [_definition(relation, self.spelled) for relation in self.relations.values()]
+
+    def spelled(self, name: str) -> str:
+        return quoted(name)
+
+    @contextmanager
+    def on_variants(self, names: Iterable[str]) -> Iterator[None]:
+        """In the block, these tables are empty until `fill`, and these views read them."""
+        wanted = set(names)
+        relations = [
+            replace(relation, query=without_schemas(relation.query, self.dialect, self.schemas))
+            for name, relation in self.relations.items()
+            if name in wanted
+        ]
+        with self._hidden(sorted(relations, key=lambda relation: bool(relation.query))):
+            self._is_on_variant = True
+            try:
+                yield
+            finally:
+                self._is_on_variant = False
+
+    @abstractmethod
+    def fill(self, tables: Sequence[tuple[str, str]]) -> bool:
+        """Give each temporary table its rows, from what follows its name in an INSERT. False if refused."""
+
+    @abstractmethod
+    def _relations(self) -> Iterable[Relation]: ...
+
+    @abstractmethod
+    def _query(self, sql: str, count: int) -> AbstractContextManager[tuple[list[str], Iterable[Any]]]: ...
+
+    @abstractmethod
+    def _hidden(self, relations: list[Relation]) -> AbstractContextManager[None]: ...
+
+    @functools.cached_property
+    def _has_single_precision(self) -> bool:
+        fields = (field for relation in self.relations.values() for field in relation.fields)
+        return any(field.type.lower() in _SINGLE_PRECISION for field in fields)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Decimal):
+        value = int(value) if value.is_finite() and value == value.to_integral_value() else float(value)
+    if isinstance(value, float) and math.isnan(value):
+        return "NaN"  # which equals itself, as in the engines
+    return value if isinstance(value, str | int | float | bytes | None) else str(value)
+
+
+def _definition(relation: Relation, spelled: Any) -> str:
+    if relation.query:
+        return f"CREATE VIEW {spelled(relation.name)} AS {' '.join(relation.query.split())}"
+    columns = (
+        f"{spelled(field.name)} {field.type}{' NOT NULL' * (not field.nullable)}"
+        + f" GENERATED ALWAYS AS ({field.formula})" * bool(field.formula)
+        for field in relation.fields
+    )
+    return f"CREATE TABLE {spelled(relation.name)} ({', '.join([*columns, *relation.constraints])})"
