@@ -32,5 +32,7 @@ NAMES = [
 def test_a_built_in_task(name, check, request):
     if name in SANDBOXES:
         request.getfixturevalue(SANDBOXES[name])
+    if name == "BFCL":
+        pytest.importorskip("bfcl_eval")
     kwargs = {"data": request.getfixturevalue("public_data") / FILES[name]} if name in FILES else {}
     checks_of(Subject(f"toolgym/{name}-v0", kwargs))[check]()
