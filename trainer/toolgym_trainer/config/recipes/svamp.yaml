@@ -13,3 +13,5 @@ env:
   max_turns: 2
 eval: {tasks: 1000}
 checkpoint: {best: false}
+backend:
+  kwargs: {cache_tokens: 60000} # so that an evaluated episode's first turn is still cached for its second
