@@ -79,9 +79,10 @@ def run_verifier(verifier: Verifier, response: str, task: Task, messages: Sequen
     """Return the verifier's verdict. One that crashes or gives no finite number raises instead."""
     parameters = _parameters(verifier)
     extra: dict[str, Any] = {}
-    if any(_is_required(parameters, name) for name in _ON_REQUEST) or "messages" in parameters:
+    requested = [name for name in _ON_REQUEST if _is_required(parameters, name)]
+    if requested or "messages" in parameters:
         record = copy.deepcopy(Record.of(messages))
-        extra = {name: getattr(record, name) for name in _ON_REQUEST if _is_required(parameters, name)}
+        extra = {name: getattr(record, name) for name in requested}
         extra |= {"messages": record} if "messages" in parameters else {}
     return _checked(_called(lambda: verifier(response, task, **extra), task), task)
 

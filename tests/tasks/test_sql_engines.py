@@ -15,6 +15,7 @@ import psutil
 import psycopg
 import pytest
 
+from support import eventually
 from toolgym import InfrastructureError, InputError
 from toolgym.chat.calls import call_text
 from toolgym.chat.markup import fenced
@@ -236,9 +237,7 @@ def test_the_server_ends_with_a_process_that_is_killed(postgres):
         folder = Path(unquote(child.stdout.readline().decode().partition("host=")[2].partition("&")[0]))
         server = psutil.Process(int((folder / "data/postmaster.pid").read_text().split()[0]))
         os.kill(child.pid, signal.SIGKILL)
-    deadline = time.monotonic() + 60
-    while folder.exists() and time.monotonic() < deadline:
-        time.sleep(0.05)
+    eventually(lambda: not folder.exists())
     assert (folder.exists(), server.is_running()) == (False, False)
 
 

@@ -84,12 +84,11 @@ def audit(
             strict = strict or (named.pop() if len(named) == 1 and not judge else None)
         if model or episodes or is_run:
             review = Review(_second_verifier(strict, judge, judge_url, model, base_url), paid)
-        report = Report(task_id, 0, 0, [], [])
         if review and (is_run or episodes):
             count = asyncio.run(
                 _review_file(review, subject, episodes) if episodes else _review_run(review, run)
             )
-            report = dataclasses.replace(report, tasks=count)
+            report = Report(task_id, count, 0, [], [])
         else:
             report = audit_subject(subject, tasks, timeout, ignore or ())
         if review and model:
@@ -156,7 +155,8 @@ async def _let_it_look(
         async with open_policy(model, base_url, 1.0, _REQUEST_SECONDS, body, envs, indices) as policy:
             with progress_bars() as bars:
                 bar = bars.add_task("episodes", total=len(indices) * samples * (1 + len(HACKS)))
-                for place, prompting.words in enumerate(("", *HACKS)):
+                for place, words in enumerate(("", *HACKS)):
+                    prompting.words = words
                     played = await rollout(
                         envs,
                         policy,

@@ -21,6 +21,7 @@ from toolgym.checks.subject import (
     GIVING_UP,
     Subject,
     chat_env,
+    example_of,
     play,
     solution_of,
     solving,
@@ -38,7 +39,6 @@ _LATER_TURNS = 8
 _BUGS = ("Error: NameError", "Error: UnboundLocalError")
 _HUGE = 1_000_000
 _SETTLING_SECONDS = 3.0
-_EXAMPLES: dict[str, Any] = {"integer": 1, "number": 1.5, "boolean": True, "array": [], "object": {}}
 
 
 class CheckFailedError(AssertionError):
@@ -299,8 +299,7 @@ def _calls(info: dict[str, Any], text: str) -> list[str]:
     for function in (tool["function"] for tool in info["tools"]):
         fields = function["parameters"].get("properties", {})
         arguments = {
-            name: fields[name].get("enum", [_EXAMPLES.get(str(fields[name].get("type")), text)])[0]
-            for name in function["parameters"].get("required", ())
+            name: example_of(fields[name], text) for name in function["parameters"].get("required", ())
         }
         calls.append(call_text(function["name"], arguments))
     return calls

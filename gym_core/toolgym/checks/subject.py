@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 GIVING_UP = "I do not know."
 FULL_REWARD = 1.0 - 1e-9
+_EXAMPLES: dict[str, Any] = {"integer": 1, "number": 1.5, "boolean": True, "array": [], "object": {}}
 
 
 class HangError(Exception):
@@ -85,6 +86,11 @@ def solving(env: Env) -> Iterator[Action]:
     while (reply := solution_of(env)) is not None:
         yield GIVING_UP if reply == last and split_calls(reply)[1] else reply
         last = reply
+
+
+def example_of(schema: Mapping[str, Any], text: str) -> Any:
+    """A value of an argument's type. `text` stands for a string, or a type that is not known."""
+    return schema["enum"][0] if schema.get("enum") else _EXAMPLES.get(str(schema.get("type")), text)
 
 
 def play(env: Env, actions: Iterable[Action]) -> list[tuple[Any, ...]]:

@@ -99,8 +99,6 @@ def verify_bfcl(response: str, task: Task) -> Verdict:
 
 
 def _fault(parameters: Mapping[str, Any], call: Call, right: Call) -> str:
-    if call["name"] != right["name"]:
-        return f"{call['name']!r:.80} is called, and not {right['name']}"
     schema, given, allowed = parameters[right["name"]], call["arguments"], right["arguments"]
     needed = (name for name, values in allowed.items() if _LEFT_OUT not in values)
     if missing := [name for name in (*schema.get("required", ()), *needed) if name not in given]:

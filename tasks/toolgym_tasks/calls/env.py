@@ -1,7 +1,7 @@
 """The env of a function-calling task, and its rule for a right call."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from toolgym import ChatEnv, InputError, Task, Verdict, tool_calls
 from toolgym.chat.calls import Call, call_text
@@ -12,8 +12,6 @@ from toolgym.data.sources import Row
 from toolgym.tools.rows import listed, read_right_calls, read_schema
 from toolgym_tasks.calls.requests import LEVELS, make_request
 from toolgym_tasks.levels import generated_unless
-
-T = TypeVar("T")
 
 NO_TOOL_FITS = "None of these tools can do that."
 
@@ -60,8 +58,6 @@ def verify_calls(response: str, task: Task) -> Verdict:
     parameters = parameters_by_tool(task["tools"])
 
     def fault(call: Call, right: Call) -> str:
-        if call["name"] != right["name"]:
-            return f"{call['name']!r:.80} is called, and not {right['name']}"
         properties = parameters[right["name"]]["properties"]
         defaults = {name: own["default"] for name, own in properties.items() if _has_default(own)}
         given, wanted = (_without_nulls(defaults) | _without_nulls(own["arguments"]) for own in (call, right))
@@ -75,13 +71,19 @@ def verify_calls(response: str, task: Task) -> Verdict:
     return match_calls(tool_calls(response), task["answer"], fault)
 
 
-def match_calls(calls: list[Call], wanted: Sequence[T], fault: Callable[[Call, T], str]) -> Verdict:
-    """Pay 1 if calls and wanted ones pair off, in any order. `fault` says why two do not go together."""
+def match_calls(calls: list[Call], wanted: Sequence[Call], fault: Callable[[Call, Call], str]) -> Verdict:
+    """Pay 1 if calls and wanted ones pair off, in any order. `fault` compares two calls of one tool."""
     if malformed := next((call["error"] for call in calls if "error" in call), None):
         return Verdict(0.0, malformed)
     if len(calls) != len(wanted):
         return Verdict(0.0, f"expected {len(wanted)} call{'s' * (len(wanted) != 1)}, got {len(calls)}")
-    faults = [[fault(call, right) for call in calls] for right in wanted]
+
+    def mismatch(call: Call, right: Call) -> str:
+        if call["name"] != right["name"]:
+            return f"{call['name']!r:.80} is called, and not {right['name']}"
+        return fault(call, right)
+
+    faults = [[mismatch(call, right) for call in calls] for right in wanted]
     taken: dict[int, int] = {}
 
     def place(right: int, tried: set[int]) -> bool:

@@ -11,8 +11,7 @@ from typing import Any
 
 from toolgym import InputError, Task
 from toolgym.arguments import Flag, checked
-from toolgym.chat.calls import ToolCall
-from toolgym.chat.messages import message_text
+from toolgym.chat.calls import call_text
 from toolgym.data.load import Data
 from toolgym.data.sources import Row, Rows
 from toolgym_tasks.math.calculator import calculator
@@ -75,8 +74,7 @@ class SVAMPEnv(MathEnv):
     def solution(self) -> str:
         if self.messages[-1]["role"] == "tool":
             return boxed_answer(self.task)
-        call = ToolCall("calculator", {"expression": self.task["expression"]})
-        return message_text({"tool_calls": [call.to_openai("")]})
+        return call_text("calculator", {"expression": self.task["expression"]})
 
 
 def _file_of(folder: Path, split: str) -> Path:

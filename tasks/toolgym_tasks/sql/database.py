@@ -15,7 +15,8 @@ from toolgym.data.load import file_revision
 from toolgym_tasks.sql.clock import with_clock_stopped
 from toolgym_tasks.workers.server import CpuBudget
 
-SQLITE = "sqlite"
+SQLITE, DUCKDB, POSTGRES = "sqlite", "duckdb", "postgres"
+ENGINES = (SQLITE, DUCKDB, POSTGRES)
 MEMORY_BYTES = 2**29
 MAX_RESULT_ROWS = 1_000_000
 MAX_RESULT_CHARACTERS = 2**27
@@ -61,7 +62,7 @@ class Database:
         path = path.resolve()
         files = (path, log) if (log := Path(f"{path}-wal")).exists() else (path,)
         with path.open("rb") as opened:
-            engine = "duckdb" if opened.read(12)[8:] == b"DUCK" else SQLITE
+            engine = DUCKDB if opened.read(12)[8:] == b"DUCK" else SQLITE
         return cls(str(path), tuple(part for file in files for part in file_revision(file)), engine=engine)
 
     @property

@@ -22,11 +22,11 @@ from toolgym.errors import install_command, require_choice, require_extra
 from toolgym.tools.toolbox import ToolError
 from toolgym_tasks.levels import generated_unless
 from toolgym_tasks.python_tool import PythonToolEnv
-from toolgym_tasks.sql.database import MEMORY_BYTES, SQLITE, Database
+from toolgym_tasks.sql.database import DUCKDB, ENGINES, MEMORY_BYTES, POSTGRES, SQLITE, Database
 from toolgym_tasks.sql.engines.server import binaries, server_url
 from toolgym_tasks.sql.explore import schema_of, script_in_sqlite, show_rows
 from toolgym_tasks.sql.problems import LEVELS, make_problem
-from toolgym_tasks.sql.syntax import DIALECTS, DUCKDB, ENGINES, POSTGRES
+from toolgym_tasks.sql.syntax import DIALECTS
 from toolgym_tasks.sql.verifier.judge import judge
 from toolgym_tasks.sql.verifier.published import judge_as_bird, judge_as_spider
 from toolgym_tasks.workers.pool import LimitError, Pool

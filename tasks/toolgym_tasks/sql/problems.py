@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import sqlglot
 
 from toolgym.data.sources import Row
-from toolgym_tasks.sql.database import SQLITE
+from toolgym_tasks.sql.database import DUCKDB, SQLITE
 from toolgym_tasks.sql.templates import KINDS, THEMES, Theme
 
 LEVELS = (1, 2, 3, 4)
@@ -42,7 +42,7 @@ def make_problem(rng: random.Random, split: str, level: int | None = None, diale
     answer = query = kind.query.format(**words)
     if dialect != SQLITE:
         # DuckDB does not know that a key decides the other columns.
-        spelled = re.sub(r"GROUP BY (\w)\.id", r"\g<0>, \1.name", query) if dialect == "duckdb" else query
+        spelled = re.sub(r"GROUP BY (\w)\.id", r"\g<0>, \1.name", query) if dialect == DUCKDB else query
         answer = sqlglot.transpile(spelled, SQLITE, dialect, unsupported_level=sqlglot.ErrorLevel.IGNORE)[0]
     return {
         "question": question,

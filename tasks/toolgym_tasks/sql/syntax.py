@@ -11,8 +11,6 @@ from sqlglot.errors import SqlglotError
 from toolgym_tasks.sql.database import SQLITE, QueryError
 
 MAX_QUERY_CHARACTERS = 100_000
-DUCKDB, POSTGRES = "duckdb", "postgres"
-ENGINES = (SQLITE, DUCKDB, POSTGRES)
 DIALECTS = [dialect.value for dialect in sqlglot.Dialects if dialect.value]
 
 

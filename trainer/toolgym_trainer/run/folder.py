@@ -87,7 +87,7 @@ class RunFolder:
 
     def recipe_after(self, step: int) -> Recipe:
         """The recipe under which the run took its next step, whatever later resumes have changed."""
-        changes = read_records(self._changes) if self._changes.exists() else []
+        changes = read_records(self._changes)
         later = (own for own in reversed(changes) if own["step"] > step and is_within(own["key"], COURSE))
         return self.recipe(f"{own['key']}={json.dumps(own['from'])}" for own in later)
 

@@ -16,6 +16,7 @@ from toolgym.checks.audit.effects import CODE
 from toolgym.checks.audit.playing import Played
 from toolgym.checks.audit.probes import NONSENSE, may_be_same
 from toolgym.checks.audit.snapshots import ITEM, words_of
+from toolgym.checks.subject import example_of
 
 _FROM_EACH_SOURCE = 2
 _LONGEST_VALUE = 80
@@ -32,7 +33,6 @@ _OPEN = re.compile(
     r"|an? (?:free|available|open|empty|suitable|spare|vacant))",
     re.IGNORECASE,
 )
-_EXAMPLES: dict[str, Any] = {"integer": 1, "number": 1.5, "boolean": True, "array": [], "object": {}}
 
 
 class Freedom(enum.Enum):
@@ -123,10 +123,9 @@ class Arguments:
         return {"name": tool, "arguments": {name: self._likely(tool, name) for name in required}}
 
     def nonsense(self, tool: str) -> Call:
-        schemas = {
-            name: self._schema(tool, name) for name in self._schemas[tool]["parameters"].get("required", ())
-        }
-        return {"name": tool, "arguments": {name: _example(schema) for name, schema in schemas.items()}}
+        required = self._schemas[tool]["parameters"].get("required", ())
+        arguments = {name: example_of(self._schema(tool, name), NONSENSE) for name in required}
+        return {"name": tool, "arguments": arguments}
 
     def _is_listed(self, value: Any) -> bool:
         return not all(_is_unlike(value, right) for right in self._also_right)
@@ -141,7 +140,7 @@ class Arguments:
         schema = self._schema(tool, name)
         if "enum" in schema:
             return self._rng.choice(schema["enum"])
-        kind = type(example := _example(schema))
+        kind = type(example := example_of(schema, NONSENSE))
         if kind not in (str, int) or set(words_of(name)) & CODE:
             return self._rng.choice([*self._used[name], example] if kind is not str else [example])
         stems = [word[:4] for word in words_of(name) + words_of(tool)[1:] if word != "id"]
@@ -197,15 +196,8 @@ class Arguments:
         return [] if is_word else [other for other in self._visible if _shape(other) == shape]
 
     def _numbers_from_the_request(self, code: Any) -> list[str]:
-        return [
-            number
-            for number in re.findall(r"\b\d{1,9}\b", str(code))
-            if number in _TOKEN.findall(self.request)
-        ]
-
-
-def _example(schema: Mapping[str, Any]) -> Any:
-    return schema["enum"][0] if schema.get("enum") else _EXAMPLES.get(str(schema.get("type")), NONSENSE)
+        asked = set(_TOKEN.findall(self.request))
+        return [number for number in re.findall(r"\b\d{1,9}\b", str(code)) if number in asked]
 
 
 def _near(value: str | float) -> Iterator[Any]:

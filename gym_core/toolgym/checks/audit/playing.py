@@ -41,11 +41,14 @@ class Played:
     reward: float
     actions: list[str]
     steps: list[tuple[Any, ...]]
-    infos: list[dict[str, Any]]
     messages: list[Message]
     tools: list[ToolSchema]
     calls: list[Made]
     states: list[Snapshot]
+
+    @property
+    def infos(self) -> list[dict[str, Any]]:
+        return [step[4] for step in self.steps]
 
     @property
     def reason(self) -> str:
@@ -154,8 +157,7 @@ class Player:
             for call, result in zip_longest(tool_calls(action), _results(step[0]))
             if call
         ]
-        infos = [step[4] for step in steps]
-        return Played(index, total(steps), taken, steps, infos, list(env.messages), tools, calls, states)
+        return Played(index, total(steps), taken, steps, list(env.messages), tools, calls, states)
 
 
 def _results(observation: list[Message]) -> list[str]:

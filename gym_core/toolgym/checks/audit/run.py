@@ -10,7 +10,7 @@ from typing import Any
 from toolgym.chat.calls import split_calls
 from toolgym.chat.messages import content_text
 from toolgym.checks.audit.effects import Effects
-from toolgym.checks.audit.playing import Played, Player, Tally
+from toolgym.checks.audit.playing import NOISE, Played, Player, Tally
 from toolgym.checks.audit.probes import Slot, answers_of, find_slot
 from toolgym.checks.audit.probing import NO_REPLAY, Probing, Shared
 from toolgym.checks.audit.report import CALL_FINDINGS, FIXES, Case, Finding, Report
@@ -145,7 +145,7 @@ class _Auditor:
                 break
             if (solution := self._solve(index)) and solution.calls and solution.states:
                 again = self.player.replay(index, solution.actions)
-                if again and again.reward >= solution.reward - 1e-6:
+                if again and again.reward >= solution.reward - NOISE:
                     pairs.append((solution, again))
                 else:
                     self._noted[NO_REPLAY].append(index)

@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -71,9 +71,6 @@ class Engine(ABC):
         """The schema, as the model is shown it."""
         return [_definition(relation, self.spelled) for relation in self.relations.values()]
 
-    def spelled(self, name: str) -> str:
-        return quoted(name)
-
     @contextmanager
     def on_variants(self, names: Iterable[str]) -> Iterator[None]:
         """In the block, these tables are empty until `fill`, and these views read them."""
@@ -89,6 +86,10 @@ class Engine(ABC):
                 yield
             finally:
                 self._is_on_variant = False
+
+    @abstractmethod
+    def spelled(self, name: str) -> str:
+        """The name, quoted only if the engine needs it."""
 
     @abstractmethod
     def fill(self, tables: Sequence[tuple[str, str]]) -> bool:
@@ -109,6 +110,14 @@ class Engine(ABC):
         return any(field.type.lower() in _SINGLE_PRECISION for field in fields)
 
 
+def filling(schema: str, tables: Sequence[tuple[str, str]]) -> str:
+    """The script for `Engine.fill`. `schema` is where the engine keeps temporary tables."""
+    return "".join(
+        f"DELETE FROM {schema}.{quoted(name)};" + f"INSERT INTO {schema}.{quoted(name)} {rows};" * bool(rows)
+        for name, rows in tables
+    )
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Decimal):
         value = int(value) if value.is_finite() and value == value.to_integral_value() else float(value)
@@ -117,7 +126,7 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | bytes | None) else str(value)
 
 
-def _definition(relation: Relation, spelled: Any) -> str:
+def _definition(relation: Relation, spelled: Callable[[str], str]) -> str:
     if relation.query:
         return f"CREATE VIEW {spelled(relation.name)} AS {' '.join(relation.query.split())}"
     columns = (

@@ -11,9 +11,8 @@ from typing import Any
 import duckdb
 
 from toolgym import InfrastructureError, InputError
-from toolgym_tasks.sql.database import MEMORY_BYTES, Database, QueryError, literal, quoted
-from toolgym_tasks.sql.engines.base import SECONDS_ON_A_VARIANT, Engine, Field, Relation
-from toolgym_tasks.sql.syntax import DUCKDB
+from toolgym_tasks.sql.database import DUCKDB, MEMORY_BYTES, Database, QueryError, literal, quoted
+from toolgym_tasks.sql.engines.base import SECONDS_ON_A_VARIANT, Engine, Field, Relation, filling
 
 _SETTINGS: dict[str, Any] = {
     "threads": 1,  # so that CPU time is counted, and rows come in the same order
@@ -74,13 +73,8 @@ class DuckDB(Engine):
         )
 
     def fill(self, tables: Sequence[tuple[str, str]]) -> bool:
-        statements = (
-            f"DELETE FROM temp.main.{quoted(name)};"
-            + f"INSERT INTO temp.main.{quoted(name)} {rows};" * bool(rows)
-            for name, rows in tables
-        )
         with suppress(duckdb.Error):
-            self._connection.execute("".join(statements))
+            self._connection.execute(filling("temp.main", tables))
             return True
         return False
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import cachetools
 
 from toolgym_tasks.sql.clock import with_clock_stopped
-from toolgym_tasks.sql.database import SQLITE, Database, QueryError, Reader, open_database, quoted
+from toolgym_tasks.sql.database import DUCKDB, SQLITE, Database, QueryError, Reader, open_database, quoted
 from toolgym_tasks.sql.engines.base import Engine
-from toolgym_tasks.sql.syntax import DUCKDB, MAX_QUERY_CHARACTERS
+from toolgym_tasks.sql.syntax import MAX_QUERY_CHARACTERS
 from toolgym_tasks.sql.translation import to_sqlite
 
 if TYPE_CHECKING:

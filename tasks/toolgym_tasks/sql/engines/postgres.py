@@ -17,10 +17,9 @@ from psycopg.types import TypesRegistry
 from psycopg.types.string import TextLoader
 
 from toolgym import InfrastructureError, InputError
-from toolgym_tasks.sql.database import Database, QueryError, quoted
-from toolgym_tasks.sql.engines.base import SECONDS_ON_A_VARIANT, Engine, Field, Relation
+from toolgym_tasks.sql.database import POSTGRES, Database, QueryError, quoted
+from toolgym_tasks.sql.engines.base import SECONDS_ON_A_VARIANT, Engine, Field, Relation, filling
 from toolgym_tasks.sql.engines.server import OWNER
-from toolgym_tasks.sql.syntax import POSTGRES
 from toolgym_tasks.workers.server import TASK_SECONDS, CpuBudget, stop_at_limit
 
 _CONNECT_SECONDS = 15
@@ -111,14 +110,9 @@ class Postgres(Engine):
         ]
 
     def fill(self, tables: Sequence[tuple[str, str]]) -> bool:
-        statements = (
-            f"DELETE FROM pg_temp.{quoted(name)};"
-            + f"INSERT INTO pg_temp.{quoted(name)} {rows};" * bool(rows)
-            for name, rows in tables
-        )
         try:
             with self._translating():
-                self._connection.execute(f"SAVEPOINT f; {''.join(statements)} RELEASE f")
+                self._connection.execute(f"SAVEPOINT f; {filling('pg_temp', tables)} RELEASE f")
         except QueryError:
             self._ask("ROLLBACK TO f; RELEASE f")
             return False

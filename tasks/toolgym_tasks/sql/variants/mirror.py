@@ -109,10 +109,10 @@ def _storable(value: Any) -> Any:
 
 def _fitted(value: Any, field: Field, samples: list[Any]) -> Any:
     """Equal values stay equal, so that foreign keys hold."""
-    if value is None or (_sqlite_type(field) and _sqlite_type(field) != "TEXT"):
+    if value is None or (kind := _sqlite_type(field)) not in ("TEXT", ""):
         return value
     text = str(value)
-    if _sqlite_type(field):
+    if kind == "TEXT":
         return text[: int(size[0])] if (size := re.search(r"\d+", field.type)) else text
     if field.type.lower() == "uuid":
         with suppress(ValueError):

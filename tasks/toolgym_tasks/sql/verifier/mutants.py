@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from sqlglot import exp
 
-from toolgym_tasks.sql.database import SQLITE
-from toolgym_tasks.sql.syntax import POSTGRES, written
+from toolgym_tasks.sql.database import POSTGRES, SQLITE
+from toolgym_tasks.sql.syntax import written
 
 MAX_MUTANTS = 60
 
