@@ -1,8 +1,6 @@
 """The environment that every task is."""
 
 import copy
-import functools
-import logging
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,10 +16,9 @@ from toolgym.data.fields import Columns, load_fields, own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import SPLITS, Generated, Row, Rows
 from toolgym.data.task import BadRow, Task
-from toolgym.errors import BadRowError, InfrastructureError, InputError, suggestion
+from toolgym.errors import BadRowError, InfrastructureError, InputError
 from toolgym.interface import Info
-from toolgym.tools.rows import is_schema, listed, read_schema
-from toolgym.tools.toolbox import Tool, Toolbox, as_tool
+from toolgym.tools.toolbox import Tool, Toolbox, tools_of_row
 from toolgym.verdict import (
     GroupVerifier,
     Record,
@@ -31,8 +28,6 @@ from toolgym.verdict import (
     finite_reward,
     run_verifier,
 )
-
-logger = logging.getLogger(__name__)
 
 GENERATED_INDICES = 2**31
 _REPLIES = ReplySpace()
@@ -188,7 +183,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
 
         A tool may be a JSON schema alone. A reply that calls such a tool goes to `respond`, as text.
         """
-        return self._tools_of_row(self._own_tools.given, task)
+        return tools_of_row(self._own_tools.given, task, type(self).__name__)
 
     def run_tool(self, name: str, arguments: Mapping[str, Any] | None = None) -> str:
         """Call one of the episode's tools yourself, such as to read a server's state in `respond`."""
@@ -272,24 +267,6 @@ class ChatEnv(gym.Env[list[Message], Action]):
 
     def _before_begin(self, task: Task) -> None:
         """What a family sets up before `begin`, which its subclasses are free to replace."""
-
-    def _tools_of_row(self, tools: list[Tool], task: Task) -> list[Tool]:
-        """Choose by the row's `tools`, which are names or schemas. Any other value is not about tools."""
-        named = listed(task.get("tools"))
-        if named is None or not all(isinstance(item, str) or is_schema(item) for item in named):
-            return tools
-        own = {as_tool(tool).name: tool for tool in tools}
-        place = f"{task.origin}: 'tools'"
-        wanted = {
-            item if isinstance(item, str) else read_schema(item, place)["function"]["name"]: item
-            for item in named
-        }
-        if wanted and not wanted.keys() & own and (own or all(isinstance(item, str) for item in named)):
-            _warn_of_other_tools(type(self).__name__)
-            return tools
-        for name in (name for name, item in wanted.items() if isinstance(item, str) and name not in own):
-            raise InputError(f"{place} names {name}, which the task lacks; {suggestion(name, own)}")
-        return [own.get(name, item) for name, item in wanted.items()]
 
     def _needs_verifier(self) -> bool:
         return type(self).respond is ChatEnv.respond
@@ -381,11 +358,6 @@ class ChatEnv(gym.Env[list[Message], Action]):
                 message["content"] = well_formed(text)
         self.messages.extend(map(dict, messages))
         return messages
-
-
-@functools.cache
-def _warn_of_other_tools(name: str) -> None:
-    logger.warning("A row's 'tools' names none of the tools of %s, so it gets them all.", name)
 
 
 def _opening(task: Task) -> str | list[Message]:

@@ -1,5 +1,6 @@
 """A task that pays for the state that its tools leave."""
 
+import asyncio
 import itertools
 import json
 
@@ -92,3 +93,12 @@ def test_a_state_that_no_episode_could_match_is_refused():
 
     with pytest.raises(InputError, match="another state each time"):
         outcome(None, ROW | {"calls": [{"name": "stamp"}]}, tools=[stamp])
+
+
+def test_the_right_calls_have_the_tools_deadline():
+    async def wait(state: dict) -> None:
+        """Never end."""
+        await asyncio.Event().wait()
+
+    with pytest.raises(InputError, match=r"did not finish within 0\.05 s"):
+        outcome(None, ROW | {"calls": [{"name": "wait"}]}, tools=[wait], tool_timeout=0.05)

@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from itertools import takewhile
 from types import MethodType
 from typing import Any
@@ -16,7 +17,7 @@ from toolgym.data.task import Task, unpacked
 from toolgym.env import ChatEnv
 from toolgym.errors import BadRowError, InfrastructureError, InputError, describe
 from toolgym.tools.rows import read_right_calls
-from toolgym.tools.toolbox import Tool, Toolbox
+from toolgym.tools.toolbox import Tool, tools_of_row
 from toolgym.verdict import Verdict
 
 _ABSENT = "absent"
@@ -42,8 +43,8 @@ class StateEnv(ChatEnv):
         compare: Callable[[Any], Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._functions = list(tools)
-        if not any(map(_takes_state, self._functions)):
+        self._functions = [(tool, _takes_state(tool)) for tool in tools]
+        if not any(takes_state for _, takes_state in self._functions):
             raise InputError("StateEnv needs tools= with a function whose first parameter is named state")
         self._compare = compare
         self.state: Any = {}
@@ -59,7 +60,7 @@ class StateEnv(ChatEnv):
         return {**super().read_row(row), "state": state, "calls": calls}
 
     def tools_for(self, task: Task) -> Iterable[Tool]:
-        return self._tools_of_row(self._working_on(self.state), task)
+        return tools_of_row(self._working_on(self.state), task, type(self).__name__)
 
     def verify(self, response: str) -> Verdict:
         if difference := _difference(self._compared(self.state), self._wanted, "state"):
@@ -90,14 +91,14 @@ class StateEnv(ChatEnv):
 
     def _after(self, calls: list[Call], task: Task) -> Any:
         state = copy.deepcopy(task["state"])
-        toolbox = Toolbox(self._working_on(state), max_output=1)
-        for call in copy.deepcopy(calls):
-            if (result := toolbox.run(ToolCall(**call))).failed:
-                raise BadRowError(f"{task.origin}: its own call of {call['name']} fails. {result.text}")
+        with closing(self._own_tools.with_tools(self._working_on(state))) as toolbox:
+            for call in copy.deepcopy(calls):
+                if (result := toolbox.run_all([ToolCall(**call)])[0]).failed:
+                    raise BadRowError(f"{task.origin}: its own call of {call['name']} fails. {result.text}")
         return state
 
     def _working_on(self, state: Any) -> list[Tool]:
-        return [MethodType(tool, state) if _takes_state(tool) else tool for tool in self._functions]  # type: ignore[arg-type]
+        return [MethodType(tool, state) if takes_state else tool for tool, takes_state in self._functions]  # type: ignore[arg-type]
 
     def _compared(self, state: Any) -> Any:
         try:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,8 +13,11 @@ from typing import Any, Protocol
 from toolgym.chat.calls import ToolCall
 from toolgym.chat.messages import ToolSchema, well_formed
 from toolgym.concurrency import resolve, start_thread
-from toolgym.errors import InfrastructureError, InputError, ToolgymError, describe
-from toolgym.tools.rows import read_schema
+from toolgym.data.task import Task
+from toolgym.errors import InfrastructureError, InputError, ToolgymError, describe, suggestion
+from toolgym.tools.rows import is_schema, listed, read_schema
+
+logger = logging.getLogger(__name__)
 
 MAX_ERROR_CHARACTERS = 400
 
@@ -176,6 +180,30 @@ def as_tool(given: Tool) -> FunctionTool | DeclaredTool:
     if isinstance(given, Mapping):
         return DeclaredTool(**read_schema(given, "tools")["function"])
     return given if isinstance(given, DeclaredTool) else FunctionTool(given)
+
+
+def tools_of_row(tools: list[Tool], task: Task, owner: str) -> list[Tool]:
+    """Choose by the row's `tools`, which are names or schemas. Any other value is not about tools."""
+    named = listed(task.get("tools"))
+    if named is None or not all(isinstance(item, str) or is_schema(item) for item in named):
+        return tools
+    own = {as_tool(tool).name: tool for tool in tools}
+    place = f"{task.origin}: 'tools'"
+    wanted = {
+        item if isinstance(item, str) else read_schema(item, place)["function"]["name"]: item
+        for item in named
+    }
+    if wanted and not wanted.keys() & own and (own or all(isinstance(item, str) for item in named)):
+        _warn_of_other_tools(owner)
+        return tools
+    for name in (name for name, item in wanted.items() if isinstance(item, str) and name not in own):
+        raise InputError(f"{place} names {name}, which the task lacks; {suggestion(name, own)}")
+    return [own.get(name, item) for name, item in wanted.items()]
+
+
+@functools.cache
+def _warn_of_other_tools(owner: str) -> None:
+    logger.warning("A row's 'tools' names none of the tools of %s, so it gets them all.", owner)
 
 
 def _as_text(output: object) -> str:

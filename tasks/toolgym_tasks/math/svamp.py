@@ -14,6 +14,7 @@ from toolgym.arguments import Flag, checked
 from toolgym.chat.calls import call_text
 from toolgym.data.load import Data
 from toolgym.data.sources import Row, Rows
+from toolgym.data.task import BadRow
 from toolgym_tasks.math.calculator import calculator
 from toolgym_tasks.math.env import MathEnv, boxed_answer
 from toolgym_tasks.math.rewrites import Problem, rewritten
@@ -90,6 +91,9 @@ def _without_repeats(rows: Rows, rewrite: bool) -> Rows:
     """A sixth of the publisher's training rows repeat another, but for the numbers. Test rows all stay."""
     first: dict[object, Task] = {}
     for index, row in enumerate(rows):
+        if isinstance(row, BadRow):
+            first[index] = row
+            continue
         words = tuple(str(row.get("Question")).casefold().split())
         first.setdefault(words if "Numbers" in row else index, Task({**row, _REWRITE: rewrite}, row.origin))
     return rows.replaced(first.values())

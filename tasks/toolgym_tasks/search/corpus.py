@@ -17,7 +17,8 @@ from toolgym import InfrastructureError, InputError
 from toolgym.chat.messages import well_formed
 from toolgym.data.fields import Columns, column_pairs, load_fields, with_fields
 from toolgym.data.load import Table, file_revision, in_memory, read_file
-from toolgym.data.sources import Rows
+from toolgym.data.sources import OnDemand, Rows
+from toolgym.data.task import BadRow, Task
 from toolgym.errors import describe
 from toolgym_tasks.search.layouts import Passage, passages
 
@@ -95,6 +96,15 @@ def of_rows(rows: Rows) -> Corpus:
     for _, fingerprint in _distinct(rows):
         digest.update(fingerprint)
     return Corpus(digest.hexdigest(), functools.partial(_same, rows))
+
+
+def of_questions(rows: Rows) -> Corpus:
+    """The questions' own passages. A damaged row, which has been named already, has none."""
+    return of_rows(rows.replaced(OnDemand(_readable, rows)))
+
+
+def _readable(row: Task) -> Task:
+    return Task({"context": []}, row.origin) if isinstance(row, BadRow) else row
 
 
 def _same(rows: Rows) -> Rows:

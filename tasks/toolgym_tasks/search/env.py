@@ -9,7 +9,7 @@ from toolgym.arguments import Count, Flag, checked
 from toolgym.chat.calls import ToolCall
 from toolgym.chat.markup import inert, last_tag
 from toolgym.chat.messages import Message, well_formed
-from toolgym.data.fields import Columns, own_prompt
+from toolgym.data.fields import Columns, first_readable, own_prompt
 from toolgym.data.load import Data, Table
 from toolgym.data.sources import Row, Rows
 from toolgym.errors import require_choice
@@ -23,7 +23,7 @@ from toolgym_tasks.search.answers import (
     squad_f1,
     verify_answer,
 )
-from toolgym_tasks.search.corpus import Corpus, of_rows
+from toolgym_tasks.search.corpus import Corpus, of_questions
 from toolgym_tasks.search.dense import DEFAULT_ENCODER
 from toolgym_tasks.search.layouts import Passage, one_question_a_row, references
 from toolgym_tasks.search.retrievers import EMBEDDED, Retriever, require_retriever, retrieve, shared_retriever
@@ -172,9 +172,9 @@ def _choose_corpus(corpus: Table | None, columns: Columns | None, own: object, i
         if is_generated:
             raise InputError("generated questions are about their own corpus; give data= as well as corpus=")
         return Corpus.of(corpus, columns)
-    if not (isinstance(own, Rows) and (is_generated or "context" in own[0])):
+    if not (isinstance(own, Rows) and (is_generated or "context" in first_readable(own))):
         raise InputError("these questions come with no 'context', so give corpus=, or a server as retriever=")
-    return own.derive(of_rows)
+    return own.derive(of_questions)
 
 
 def _shown(found: list[Passage]) -> str:

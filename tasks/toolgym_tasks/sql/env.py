@@ -18,6 +18,7 @@ from toolgym.chat.messages import Message
 from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import CHECKED_AT_ONCE, Row, Rows
+from toolgym.data.task import BadRow
 from toolgym.errors import install_command, require_choice, require_extra
 from toolgym.tools.toolbox import ToolError
 from toolgym_tasks.levels import generated_unless
@@ -253,7 +254,9 @@ def _installed_engine(dialect: str) -> str:
 
 
 def _require_databases(rows: Rows, *roots: Path) -> None:
-    tasks = filter(_names_a_file, islice(rows, CHECKED_AT_ONCE))
+    tasks = (
+        row for row in islice(rows, CHECKED_AT_ONCE) if not isinstance(row, BadRow) and _names_a_file(row)
+    )
     for task in {str(task.get("database") or task["db_id"]): task for task in reversed(list(tasks))}.values():
         find_database(task, list(roots))
 

@@ -36,7 +36,11 @@ def to_sqlite(sql: str, dialect: str, types: Types) -> str:
 
 
 def script_to_sqlite(script: str, dialect: str) -> str:
-    return ";\n".join(tree.sql(SQLITE) for tree in _parsed(script, dialect))
+    trees = _parsed(script, dialect)
+    try:
+        return ";\n".join(tree.sql(SQLITE) for tree in trees)
+    except Exception as error:  # noqa: BLE001  as above
+        raise QueryError(f"cannot be written for SQLite: {_first_line(error)}") from None
 
 
 def roughly_in_sqlite(sql: str, dialect: str, types: Types) -> str:

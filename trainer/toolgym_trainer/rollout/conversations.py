@@ -9,6 +9,7 @@ from toolgym.chat.calls import ToolCall, read_calls, split_calls
 from toolgym.chat.messages import Message, ToolSchema, content_text, is_message, join_text_parts
 from toolgym.data.task import unpacked
 from toolgym.errors import InputError
+from toolgym.tools.rows import listed
 from toolgym_agent import StopReason, Trajectory
 
 _COLUMNS = ("messages", "conversations", "conversation")
@@ -129,12 +130,13 @@ def _calls(value: Any, origin: str) -> list[dict[str, Any]]:
 
 
 def _tools(row: Task) -> list[ToolSchema]:
-    listed = unpacked(row.get("tools") or row.get("functions") or [])
-    schemas = [*map(unpacked, listed)] if isinstance(listed, list) else [None]
+    schemas = listed(row.get("tools") or row.get("functions") or [])
     tools = [
-        each if isinstance(each, dict) and "function" in each else {"type": "function", "function": each}
-        for each in schemas
+        tool if isinstance(tool, dict) and "function" in tool else {"type": "function", "function": tool}
+        for tool in schemas or ()
     ]
-    if not all(isinstance(tool["function"], dict) and "name" in tool["function"] for tool in tools):
+    if schemas is None or not all(
+        isinstance(tool["function"], dict) and "name" in tool["function"] for tool in tools
+    ):
         raise InputError(f"{row.origin}: 'tools' must be a list of JSON schemas, each with a name")
     return tools

@@ -66,7 +66,12 @@ class Probing:
             self._probe_words(others)
             if solution and solution.tools:
                 self._probe_lone_calls(solution, Arguments(solution, []), GIVING_UP)
-        floor = self._idle_reward if 0 < self._idle_reward < self._full / 2 else 0.0
+        if self._own_probes:
+            self._probe_as_the_task_asks()
+
+    def _probe_as_the_task_asks(self) -> None:
+        floor = self._earned(self._slot.holding(NONSENSE) if self._slot else GIVING_UP)
+        floor = floor if 0 < floor < self._full / 2 else 0.0
         for name, probe in self._own_probes.items():
             played = self._replay(self._actions_of(name, probe))
             self._count("own_probe", name, played, floor + HALF * (self._full - floor), f"({name})")
