@@ -293,7 +293,46 @@ def test_what_would_change_its_meaning_in_sqlite_is_refused(part):
 
 def test_only_a_schema_s_name_is_taken_from_a_query():
     def plain(sql):
-        return " ".join(without_schemas(sql, "duckdb", {"main"}).split())
+        return " ".join(without_schemas(sql, "duckdb", {("main", "t"), ("db", "main", "t")}).split())
 
     assert plain("SELECT 'main.t' FROM \"main\" . t") == "SELECT 'main.t' FROM t"
-    assert plain("SELECT main.n FROM t AS main") == "SELECT main.n FROM t AS main"
+    assert plain("SELECT main.t FROM main.t AS main") == "SELECT main.t FROM t AS main"
+    assert plain("SELECT main.t.n, main.f(1) FROM db.main.t, x.t") == "SELECT t.n, main.f(1) FROM t, x.t"
+
+
+SCHEMAS = {
+    "schema": """
+    CREATE TABLE item (id INT PRIMARY KEY); INSERT INTO item VALUES (1);
+    CREATE SCHEMA old; CREATE TABLE old.item (id INT PRIMARY KEY, note TEXT);
+    INSERT INTO old.item VALUES (1, '');
+    CREATE SCHEMA shop; CREATE TABLE shop.shop (id INT PRIMARY KEY, size INT NOT NULL);
+    CREATE TABLE shop.sale (id INT PRIMARY KEY, shop INT NOT NULL REFERENCES shop.shop (id));
+    CREATE VIEW shop.big AS SELECT id FROM shop.shop WHERE size > 5;
+    INSERT INTO shop.shop VALUES (1, 9), (2, 3); INSERT INTO shop.sale VALUES (1, 1);"""
+}
+
+
+@pytest.mark.parametrize(
+    ("reference", "response", "reward"),
+    [
+        ("SELECT id FROM shop.big", "SELECT shop.id FROM shop.shop WHERE size >= 6", 1),
+        ("SELECT id FROM shop.big", "SELECT id FROM shop.shop WHERE size >= 5", 0),
+        ("SELECT id FROM shop.sale", "SELECT s.id FROM shop.sale s JOIN shop.shop ON s.shop = shop.id", 1),
+        ("SELECT id FROM shop.sale", "SELECT 1", 0),
+        ("SELECT id FROM item", "SELECT id FROM old.item", 0),
+    ],
+)
+def test_tables_off_the_search_path_are_varied(sql_engine, reference, response, reward):
+    earned, reason = grade(reference, response, SCHEMAS, engine=sql_engine)
+    assert (earned, reason.partition(";")[0]) == (
+        reward,
+        "the same result" if reward else "right on these rows only",
+    )
+
+
+def test_a_table_with_a_namesake_is_shown_and_needs_match_rows(sql_engine):
+    query = "SELECT note FROM old.item"
+    assert "CREATE TABLE old.item (id" in opened(query, SCHEMAS, engine=sql_engine)[1].replace('"', "")
+    with pytest.raises(InputError, match=r"old\.item cannot be varied"):
+        grade(query, query, SCHEMAS, engine=sql_engine)
+    assert grade(query, query, SCHEMAS, engine=sql_engine, match="rows")[0] == 1

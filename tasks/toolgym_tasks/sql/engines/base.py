@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
-from toolgym_tasks.sql.database import MAX_RESULT_ROWS, Result, collect, quoted
-from toolgym_tasks.sql.syntax import without_schemas
+from toolgym_tasks.sql.database import DUCKDB, MAX_RESULT_ROWS, Result, collect, quoted
+from toolgym_tasks.sql.syntax import Path, tables_at, without_schemas
 from toolgym_tasks.workers.server import CpuBudget
 
 SECONDS_ON_A_VARIANT = 1.0  # for the reference and its mutants, since recursion may never end on other rows
@@ -33,10 +33,15 @@ class Field:
 class Relation:
     """A table, or a view with its `query`. `constraints` are clauses of a CREATE TABLE."""
 
+    schema: str
     name: str
+    is_on_path: bool  # whether its name alone finds it
     fields: list[Field]
     constraints: list[str]
     query: str = ""
+
+    def written(self, spelled: Callable[[str], str] = quoted) -> str:
+        return spelled(self.name) if self.is_on_path else f"{spelled(self.schema)}.{spelled(self.name)}"
 
     @property
     def stored(self) -> list[Field]:
@@ -47,19 +52,36 @@ class Engine(ABC):
     """A read-only connection. A variant is a set of temporary tables, which hide the real ones."""
 
     dialect: str
+    _catalog: str  # the database's own name
+    _listed: list[Relation]  # read on connecting, while no variant hides anything
 
     def __init__(self) -> None:
-        self.schemas: set[str] = set()  # in lower case: the names that may stand before a table's
         self._is_on_variant = False
 
     @functools.cached_property
     def relations(self) -> dict[str, Relation]:
-        """By name in lower case. A view follows those that it reads."""
-        return {relation.name.lower(): relation for relation in self._relations()}
+        """Those that can be varied, by name in lower case. A view follows those that it reads.
+
+        Temporary tables share one schema. So of two with one name, only the one on the search path is here.
+        """
+        chosen: dict[str, Relation] = {}
+        for relation in sorted(self._listed, key=lambda relation: not relation.is_on_path):
+            chosen.setdefault(relation.name.lower(), relation)
+        return {own.name.lower(): own for own in self._listed if chosen[own.name.lower()] is own}
+
+    def unqualified(self, sql: str) -> str:
+        return without_schemas(sql, self.dialect, self._varied_paths)
+
+    def unvaried_in(self, sql: str) -> str | None:
+        """The first table that the query names which no variant can hide."""
+        others = self._paths(own for own in self._listed if self.relations[own.name.lower()] is not own)
+        return next(
+            (".".join(name.text for name in own) for own in tables_at(sql, self.dialect, others)), None
+        )
 
     def run(self, sql: str, max_rows: int = MAX_RESULT_ROWS) -> Result:
         """Numbers come as int or float, and dates and the like as text."""
-        sql = without_schemas(sql, self.dialect, self.schemas) if self._is_on_variant else sql
+        sql = self.unqualified(sql) if self._is_on_variant else sql
         with self._query(sql, max_rows + 1) as (columns, rows):
             result = collect(columns, (tuple(map(_plain, row)) for row in rows), max_rows)
         return replace(result, noise=_SINGLE_NOISE) if self._has_single_precision else result
@@ -69,14 +91,14 @@ class Engine(ABC):
 
     def definitions(self) -> list[str]:
         """The schema, as the model is shown it."""
-        return [_definition(relation, self.spelled) for relation in self.relations.values()]
+        return [_definition(relation, self.spelled) for relation in self._listed]
 
     @contextmanager
     def on_variants(self, names: Iterable[str]) -> Iterator[None]:
         """In the block, these tables are empty until `fill`, and these views read them."""
         wanted = set(names)
         relations = [
-            replace(relation, query=without_schemas(relation.query, self.dialect, self.schemas))
+            replace(relation, query=self.unqualified(relation.query))
             for name, relation in self.relations.items()
             if name in wanted
         ]
@@ -96,17 +118,25 @@ class Engine(ABC):
         """Give each temporary table its rows, from what follows its name in an INSERT. False if refused."""
 
     @abstractmethod
-    def _relations(self) -> Iterable[Relation]: ...
-
-    @abstractmethod
     def _query(self, sql: str, count: int) -> AbstractContextManager[tuple[list[str], Iterable[Any]]]: ...
 
     @abstractmethod
     def _hidden(self, relations: list[Relation]) -> AbstractContextManager[None]: ...
 
+    def _paths(self, relations: Iterable[Relation]) -> set[Path]:
+        paths: set[Path] = set()
+        for own in relations:
+            paths |= {(own.schema, own.name), (self._catalog, own.schema, own.name)}
+            paths |= {(self._catalog, own.name)} if own.is_on_path and self.dialect == DUCKDB else set()
+        return {tuple(map(str.lower, path)) for path in paths}
+
+    @functools.cached_property
+    def _varied_paths(self) -> set[Path]:
+        return self._paths(self.relations.values())
+
     @functools.cached_property
     def _has_single_precision(self) -> bool:
-        fields = (field for relation in self.relations.values() for field in relation.fields)
+        fields = (field for relation in self._listed for field in relation.fields)
         return any(field.type.lower() in _SINGLE_PRECISION for field in fields)
 
 
@@ -128,10 +158,10 @@ def _plain(value: Any) -> Any:
 
 def _definition(relation: Relation, spelled: Callable[[str], str]) -> str:
     if relation.query:
-        return f"CREATE VIEW {spelled(relation.name)} AS {' '.join(relation.query.split())}"
+        return f"CREATE VIEW {relation.written(spelled)} AS {' '.join(relation.query.split())}"
     columns = (
         f"{spelled(field.name)} {field.type}{' NOT NULL' * (not field.nullable)}"
         + f" GENERATED ALWAYS AS ({field.formula})" * bool(field.formula)
         for field in relation.fields
     )
-    return f"CREATE TABLE {spelled(relation.name)} ({', '.join([*columns, *relation.constraints])})"
+    return f"CREATE TABLE {relation.written(spelled)} ({', '.join([*columns, *relation.constraints])})"

@@ -30,7 +30,7 @@ _TABLE_FUNCTIONS = frozenset(
     }
 )
 _CALLED = re.compile(r"""(\w+)(?="?[^\w(),;'"]*?(?:\(|/\*|--))""", re.ASCII)
-_OWN = "database_name = current_database() AND schema_name = current_schema()"
+_OWN = "database_name = current_database()"
 
 
 class DuckDB(Engine):
@@ -50,8 +50,7 @@ class DuckDB(Engine):
         except duckdb.Error as error:
             kind = InfrastructureError if "lock" in str(error) and database.path else InputError
             raise kind(f"{database.name} cannot be opened in DuckDB: {_cause(error)}") from None
-        self._names = self._ask("SELECT current_database(), current_schema()")[0]
-        self.schemas = {name.lower() for name in self._names}
+        self._catalog, self._schema = self._ask("SELECT current_database(), current_schema()")[0]
         listed = self._ask("SELECT function_name FROM duckdb_functions() WHERE function_type = 'table'")
         self._refused = {name.lower() for (name,) in listed} - _TABLE_FUNCTIONS | {"write_log", "setseed"}
         self._keywords = {
@@ -60,7 +59,7 @@ class DuckDB(Engine):
                 "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category = 'reserved'"
             )
         }
-        self.relations  # noqa: B018  it is read now, while no variant hides anything
+        self._listed = list(self._relations())
 
     def close(self) -> None:
         self._connection.close()
@@ -116,42 +115,47 @@ class DuckDB(Engine):
         real = self._connection
         with closing(real.cursor()) as self._connection:  # temporary tables end with their connection
             try:
-                self._connection.execute(f"USE {'.'.join(map(quoted, self._names))}")
+                self._connection.execute(f"USE {quoted(self._catalog)}.{quoted(self._schema)}")
                 self._connection.execute(";".join(map(_temporary, relations)))
                 yield
             finally:
                 self._connection = real
 
     def _relations(self) -> Iterator[Relation]:
-        tables = dict(
-            self._ask(f"SELECT table_name, sql FROM duckdb_tables() WHERE {_OWN} ORDER BY table_oid")
-        )
+        tables = {
+            table: rest
+            for table, *rest in self._ask(
+                f"SELECT table_oid, schema_name, table_name, sql FROM duckdb_tables() WHERE {_OWN} ORDER BY 1"
+            )
+        }
         fields, constraints = defaultdict(list), defaultdict(list)
         for table, name, kind, nullable, default in self._ask(
-            "SELECT table_name, column_name, data_type, is_nullable, column_default "
+            "SELECT table_oid, column_name, data_type, is_nullable, column_default "
             f"FROM duckdb_columns() WHERE {_OWN} ORDER BY column_index"
         ):
             own = rf'[(,] ?"?{re.escape(name)}"? (?:(?!, \D).)*GENERATED ALWAYS'
             labels = [text.replace("''", "'") for text in re.findall(r"'((?:[^']|'')*)'", kind)]
-            formula = default if re.search(own, tables.get(table, "")) else ""
+            formula = default if table in tables and re.search(own, tables[table][2]) else ""
             fields[table].append(
                 Field(name, kind, nullable, labels if kind.startswith("ENUM") else (), formula)
             )
         for table, text in self._ask(
-            f"SELECT table_name, constraint_text FROM duckdb_constraints() WHERE {_OWN} "
+            f"SELECT table_oid, constraint_text FROM duckdb_constraints() WHERE {_OWN} "
             "AND constraint_type <> 'NOT NULL' ORDER BY constraint_index"
         ):
             constraints[table].append(text)
         for table, text in self._ask(
-            f"SELECT table_name, sql FROM duckdb_indexes() WHERE {_OWN} AND is_unique"
+            f"SELECT table_oid, sql FROM duckdb_indexes() WHERE {_OWN} AND is_unique"
         ):
             constraints[table].append(f"UNIQUE {text[text.index('(') :].rstrip(';')}")
-        yield from (Relation(name, fields[name], constraints[name]) for name in tables)
-        for name, sql in self._ask(
-            f"SELECT view_name, sql FROM duckdb_views() WHERE {_OWN} AND NOT internal ORDER BY view_oid"
+        for table, (schema, name, _) in tables.items():
+            yield Relation(schema, name, schema == self._schema, fields[table], constraints[table])
+        for view, schema, name, sql in self._ask(
+            "SELECT view_oid, schema_name, view_name, sql FROM duckdb_views() "
+            f"WHERE {_OWN} AND NOT internal ORDER BY 1"
         ):
             query = re.split(r'(?s)^(?:"[^"]*"|[^"])*? AS ', sql, maxsplit=1)[1].rstrip("; \n")
-            yield Relation(name, fields[name], [], query)
+            yield Relation(schema, name, schema == self._schema, fields[view], [], query)
 
     def _ask(self, sql: str) -> list[Any]:
         return self._connection.execute(sql).fetchall()

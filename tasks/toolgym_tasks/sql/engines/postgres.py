@@ -42,30 +42,32 @@ _REFUSED = re.compile(
     r"\w+_to_xml\w*|crosstab\d?|connectby|pg_\w*file\w*|pg_largeobject\w*|pg_stat(?:_\w+|istic\w*)"
     r"|pg_(?:authid|shadow|user_mappings?|subscription|cursors|prepared_statements|config)"
 )
-_OWN = (
-    "c.relkind IN ('r', 'p', 'v', 'm') AND NOT c.relispartition AND pg_table_is_visible(c.oid) "
-    "AND c.relnamespace <> 'pg_catalog'::regnamespace AND has_table_privilege(c.oid, 'SELECT')"
-)
+_OWN = """
+c.relkind IN ('r', 'p', 'v', 'm') AND NOT c.relispartition
+AND c.relnamespace::regnamespace::text !~ '^(pg_|information_schema$)'
+AND has_schema_privilege(c.relnamespace, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')
+AND c.oid NOT IN (SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'e')"""
 _FIELDS = f"""
-SELECT c.relname, attname, format_type(atttypid, atttypmod), NOT attnotnull,
+SELECT c.oid, attname, format_type(atttypid, atttypmod), NOT attnotnull,
        (SELECT string_agg(enumlabel, E'\\n' ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = atttypid),
        CASE WHEN attgenerated <> '' THEN pg_get_expr(adbin, adrelid, true) ELSE '' END
 FROM pg_class c JOIN pg_attribute ON attrelid = c.oid
 LEFT JOIN pg_attrdef ON (adrelid, adnum) = (c.oid, attnum)
 WHERE {_OWN} AND attnum > 0 AND NOT attisdropped ORDER BY attnum"""
 _CONSTRAINTS = f"""
-SELECT c.relname, pg_get_constraintdef(k.oid, true), k.oid
+SELECT c.oid, pg_get_constraintdef(k.oid, true), k.oid
 FROM pg_class c JOIN pg_constraint k ON conrelid = c.oid
 WHERE {_OWN} AND contype IN ('p', 'u', 'f', 'c')
 UNION ALL
-SELECT c.relname, 'UNIQUE ' || substring(pg_get_indexdef(indexrelid) FROM ' USING \\w+ (.*)'), indexrelid
+SELECT c.oid, 'UNIQUE ' || substring(pg_get_indexdef(indexrelid) FROM ' USING \\w+ (.*)'), indexrelid
 FROM pg_class c JOIN pg_index ON indrelid = c.oid
 WHERE {_OWN} AND indisunique
   AND NOT EXISTS (SELECT FROM pg_constraint WHERE conindid = indexrelid AND contype <> 'f')
 ORDER BY 3"""
 _RELATIONS = f"""
-SELECT relname, CASE WHEN relkind IN ('v', 'm') THEN pg_get_viewdef(c.oid, true) ELSE '' END
-FROM pg_class c WHERE {_OWN} ORDER BY c.oid"""
+SELECT c.oid, nspname, relname, pg_table_is_visible(c.oid),
+       CASE WHEN relkind IN ('v', 'm') THEN pg_get_viewdef(c.oid, true) ELSE '' END
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE {_OWN} ORDER BY c.oid"""
 
 _numbers = itertools.count()
 
@@ -84,11 +86,10 @@ class Postgres(Engine):
             raise InputError(f"{self._name} is older than PostgreSQL 14")
         self._role = _AS_A_READER if is_superuser else ""
         self._refused = {name.lower() for (name,) in self._ask(_MAY_ACT)} - _HARMLESS
-        self.schemas = {name.lower() for (name,) in self._ask("SELECT unnest(current_schemas(false))")}
         self._keywords = {
             word for (word,) in self._ask("SELECT word FROM pg_get_keywords() WHERE catcode IN ('R', 'T')")
         }
-        self.relations  # noqa: B018  it is read now, while no variant hides anything
+        self._catalog, self._listed = self._connection.info.dbname, list(self._relations())
 
     def close(self) -> None:
         self._connection.close()
@@ -102,7 +103,7 @@ class Postgres(Engine):
         )
 
     def definitions(self) -> list[str]:
-        fields = (field for relation in self.relations.values() for field in relation.fields)
+        fields = (field for relation in self._listed for field in relation.fields)
         enums = {field.type: ", ".join(map(repr, field.labels)) for field in fields if field.labels}
         return [
             *(f"CREATE TYPE {name} AS ENUM ({labels})" for name, labels in enums.items()),
@@ -159,7 +160,7 @@ class Postgres(Engine):
         statements = [
             f"CREATE TEMP VIEW {name} AS {relation.query}"
             if relation.query
-            else f"CREATE TEMP TABLE {name} (LIKE {name} {_COPIED})"
+            else f"CREATE TEMP TABLE {name} (LIKE {relation.written()} {_COPIED})"
             for relation in relations
             for name in [quoted(relation.name)]
         ]
@@ -182,8 +183,8 @@ class Postgres(Engine):
             fields[table].append(Field(name, kind, nullable, labels.split("\n") if labels else (), formula))
         for table, text, _ in self._ask(_CONSTRAINTS):
             constraints[table].append(text)
-        for name, query in self._ask(_RELATIONS):
-            yield Relation(name, fields[name], constraints[name], query.strip("; \n"))
+        for table, schema, name, is_on_path, query in self._ask(_RELATIONS):
+            yield Relation(schema, name, is_on_path, fields[table], constraints[table], query.strip("; \n"))
 
     def _ask(self, sql: str) -> list[Any]:
         try:

@@ -58,15 +58,16 @@ def _add_table(connection: sqlite3.Connection, engine: Engine, relation: Relatio
     rows = []
     with suppress(QueryError):  # such as for a column that the role may not read
         listed = ", ".join(quoted(field.name) for field in fields)
-        rows = [
-            [*map(_storable, row)] for row in engine.run(f"SELECT {listed} FROM {name} LIMIT {count}").rows
-        ]
+        found = engine.run(f"SELECT {listed} FROM {relation.written()} LIMIT {count}")
+        rows = [[*map(_storable, row)] for row in found.rows]
     parts = [
         f"{quoted(field.name)} {_sqlite_type(field) or 'TEXT'}{' NOT NULL' * (not field.nullable)}"
         for field in fields
     ]
     types = {field.name.lower(): _sqlite_type(field) for field in fields}
-    constraints = [_in_sqlite(text, engine.dialect, types) for text in relation.constraints]
+    constraints = [
+        _in_sqlite(engine.unqualified(text), engine.dialect, types) for text in relation.constraints
+    ]
 
     def create(kept: list[str], rows: list[list[Any]]) -> None:
         connection.execute(f"DROP TABLE IF EXISTS {name}")
@@ -92,7 +93,7 @@ def _in_sqlite(constraint: str, dialect: str, types: Mapping[str, str]) -> str:
 def _add_view(connection: sqlite3.Connection, engine: Engine, relation: Relation) -> None:
     """It never runs. Its text tells which tables it reads, and which values matter to it."""
     try:
-        query = roughly_in_sqlite(relation.query, engine.dialect, {})
+        query = roughly_in_sqlite(engine.unqualified(relation.query), engine.dialect, {})
         connection.execute(f"CREATE VIEW {quoted(relation.name)} AS {query}")
     except sqlite3.Error:
         connection.execute(f"CREATE VIEW {quoted(relation.name)} AS SELECT {literal(relation.query)}")

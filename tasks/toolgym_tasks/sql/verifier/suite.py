@@ -93,6 +93,11 @@ def choose_variants(
     if database.engine == SQLITE:
         return pack(variants, _chosen(_candidates(variants, reference), reference, search))
     engine, names = engine_of(database), read | variants.tables.keys()
+    views = (engine.relations[name].query for name in catalog.named_in(reference.sql))
+    if table := engine.unvaried_in("\n".join([reference.sql, *views])):
+        raise InputError(
+            f"{table} cannot be varied, as another schema has a table of its name; use match=rows"
+        )
     with engine.on_variants(names):
         kept = _chosen(_engine_candidates(engine, variants, reference), reference, search)
     if search and len(kept) < _FEWEST_ACCEPTED:
