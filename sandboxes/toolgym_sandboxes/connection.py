@@ -2,6 +2,7 @@
 
 import os
 import socket
+import ssl
 import time
 import weakref
 from collections.abc import Callable
@@ -47,6 +48,16 @@ class Connection:
         if not (data := self._stream.recv(2**16)):
             raise EOFError
         self.received += self._unwrap(data)
+
+    def has_ended(self) -> bool:
+        """Whether the other end has hung up. It does not wait."""
+        self._stream.settimeout(0)
+        try:
+            while data := self._stream.recv(2**16):
+                self.received += self._unwrap(data)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError | TimeoutError | ssl.SSLWantReadError)
+        return True
 
     def disown(self) -> None:
         """Drop a forked child's copy of the socket, which would keep the parent's sandbox alive."""

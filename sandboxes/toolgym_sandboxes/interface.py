@@ -1,6 +1,7 @@
 """What a backend implements, and how one is found by name. Nothing outside `backends/` knows a runtime."""
 
 import functools
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from toolgym.lookup import load_entry_point
 from toolgym_sandboxes.connection import Connection
 
 MIB = 2**20
+PACKAGES = "/opt/packages"
 
 
 class FilesError(OSError):
@@ -28,6 +30,7 @@ class Spec:
             privileges. If true, the image can be written, and commands may run as its users, including root.
         disk_mb: The size of `/tmp` or, if `writable`, of any one file. Most runtimes cannot limit the total.
         workdir: By default, the image's.
+        packages: A folder to show, read-only, at `PACKAGES`. Only a backend without images is given one.
     """
 
     image: str
@@ -42,6 +45,7 @@ class Spec:
     cpus: float | None = None
     network: bool = False
     writable: bool = False
+    packages: Path | None = None
 
 
 @dataclass
@@ -55,6 +59,7 @@ class Container:
         has_cgroup: Whether the backend enforces the limits on memory and processes. If not, the worker does.
         image_user: The image's `USER`.
         entrypoint: The image's `ENTRYPOINT`, which has not been run.
+        expires: The `time.monotonic()` after which no new episode should begin in it.
     """
 
     connection: Connection
@@ -63,6 +68,7 @@ class Container:
     has_cgroup: bool = False
     image_user: str = "0"
     entrypoint: Sequence[str] = ()
+    expires: float = math.inf
 
     def close(self) -> None:
         self.connection.close()
@@ -91,9 +97,10 @@ class Backend(ABC):
 
     A backend without `has_images` ignores `Spec.image`. It serves only `SandboxPool`, whose specs are never
     `writable`, and whose commands begin with `python3`.
+    One that `is_remote` uses none of this machine's cores.
     """
 
-    has_images = False
+    has_images = is_remote = False
 
     @abstractmethod
     def start(self, spec: Spec) -> Container: ...
@@ -101,6 +108,14 @@ class Backend(ABC):
     def build(self, context: Path, timeout: float) -> str:
         """Build the Dockerfile in the folder `context`, and return the image's name."""
         raise InputError(f"{type(self).__name__} cannot build {context}: give the task a docker_image")
+
+    def close(self) -> None:  # noqa: B027  most starts are too short to need it
+        """Make the calls of `start` that are still waiting give up."""
+
+
+def is_public(folder: Path) -> bool:
+    """Whether any user can reach it, as far as it exists."""
+    return all(own.stat().st_mode & 0o001 for own in (folder, *folder.parents) if own.exists())
 
 
 def default_image() -> str:

@@ -7,12 +7,13 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from toolgym import InfrastructureError
 from toolgym.arguments import Count, checked
 from toolgym_sandboxes.guest.frames import framed
-from toolgym_sandboxes.interface import MIB, Backend, Spec, default_image
+from toolgym_sandboxes.interface import MIB, PACKAGES, Backend, Spec, default_image
 
 _NOBODY = 65534
 _SUPERVISORS = 2  # the init process and the supervisor come on top of the user's limits
@@ -68,7 +69,10 @@ class Limits:
 class Worker:
     """Sends requests to the guest, and reads its replies, which are lines of JSON."""
 
-    def __init__(self, backend: Backend, image: str | None, limits: Limits, packages: Iterable[str]) -> None:
+    def __init__(
+        self, backend: Backend, image: str | None, limits: Limits, packages: Iterable[str], site: Path | None
+    ) -> None:
+        """`packages` are ours, and are sent as source. `site` has others', which an image holds already."""
         spec = Spec(
             image=image or default_image(),
             command=("python3", "-s", "-c", _BOOTSTRAP),
@@ -79,6 +83,7 @@ class Worker:
             processes=limits.processes + _SUPERVISORS,
             environment=_ENVIRONMENT,
             workdir="/tmp",
+            packages=None if backend.has_images else site,
         )
         self.container = backend.start(spec)
         self._connection = self.container.connection
@@ -96,6 +101,7 @@ class Worker:
             "disk": limits.disk_mb * MIB,
             "output": limits.output_mb * MIB,
             "processes": spec.processes,
+            "packages": site and (PACKAGES if self.container.confined else str(site)),
             "preload": [*_COMMON_MODULES.split(), *own],
         }
         self._exchange(json.dumps([{**_sources(_GUEST), **own}, settings]).encode() + b"\n", 0)
@@ -138,6 +144,10 @@ class Worker:
             ):
                 self.close()
         return self._cleaning_since is None
+
+    def is_spent(self) -> bool:
+        """Whether an idle worker has died, or is too near its deadline for another episode."""
+        return time.monotonic() > self.container.expires or self._connection.has_ended()
 
     def close(self) -> None:
         self.container.close()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from toolgym import ChatEnv
+from toolgym import ChatEnv, InputError
 from toolgym.arguments import Flag, checked
 from toolgym.data.load import Data
 from toolgym_sandboxes import Limits, Sandbox, SandboxExhaustedError, Session
@@ -25,10 +25,13 @@ class PythonToolEnv(ChatEnv):
         sandbox: str = "auto",
         image: str | None = None,
         limits: Limits | Mapping[str, int] | None = None,
+        packages: Iterable[str] = (),
         tools: Iterable[Callable[..., Any]] = (),
         **kwargs: Any,
     ) -> None:
-        self._interpreter = _Interpreter(Sandboxes(sandbox, image, limits)) if python else None
+        if packages and not python:
+            raise InputError("packages applies only with python=true")
+        self._interpreter = _Interpreter(Sandboxes(sandbox, image, limits, packages)) if python else None
         super().__init__(
             data, tools=[*tools, *([self._interpreter.python] if self._interpreter else [])], **kwargs
         )

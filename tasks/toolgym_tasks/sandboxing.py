@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from toolgym.errors import InputError, suggestion
@@ -17,9 +18,10 @@ class Sandboxes:
         backend: str,
         image: str | None,
         limits: Limits | Mapping[str, int] | None,
-        packages: tuple[str, ...] = (),
+        packages: Iterable[str] = (),
+        harness: tuple[str, ...] = (),
     ) -> None:
-        self.settings = backend, image, read_limits(limits), packages
+        self.settings = backend, image, read_limits(limits), harness, read_packages(packages)
         self.backend = self.pool.backend
 
     @functools.cached_property
@@ -31,6 +33,12 @@ class Sandboxes:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "pool"}
+
+
+def read_packages(packages: Iterable[str]) -> tuple[str, ...]:
+    """A command line may give them as one text, with commas between."""
+    listed = re.split(r",\s*(?=[A-Za-z][^\]]*(?:\[|$))", packages) if isinstance(packages, str) else packages
+    return tuple(sorted(set(listed) - {""}))
 
 
 def read_limits(limits: Limits | Mapping[str, int] | None) -> Limits:

@@ -12,7 +12,7 @@ from typing import Any
 
 from toolgym import InfrastructureError
 from toolgym_sandboxes.connection import Connection
-from toolgym_sandboxes.interface import MIB, Backend, Container, Spec
+from toolgym_sandboxes.interface import MIB, PACKAGES, Backend, Container, Spec, is_public
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -35,6 +35,7 @@ class BubblewrapBackend(Backend):
         command += ["--size", str(spec.disk_mb * MIB), "--tmpfs", "/tmp", "--chdir", "/tmp"]
         for path in (*_SYSTEM, *python_files):
             command += ["--ro-bind-try", path, path]
+        command += ["--ro-bind", str(spec.packages), PACKAGES] if spec.packages else []
         command += ["--remount-ro", "/dev/pts", "--remount-ro", "/dev", "--remount-ro", "/"]
         # Started by root, it would keep root's access to files and ignore the limit on processes.
         user: dict[str, Any] = {"user": spec.user, "group": spec.user, "extra_groups": []} if as_root else {}
@@ -59,7 +60,7 @@ def _python(as_root: bool) -> tuple[Path, list[str]]:
     """Return the base Python and its files to mount, or the system's if the sandbox cannot read those."""
     prefix = Path(sys.base_prefix).resolve()
     own = prefix / "bin" / f"python{sys.version_info.major}.{sys.version_info.minor}"
-    reachable = not as_root or all(folder.stat().st_mode & 0o001 for folder in (prefix, *prefix.parents))
+    reachable = not as_root or is_public(prefix)
     if own.exists() and reachable and not prefix.is_relative_to("/tmp"):
         # Only the interpreter's own files: its prefix may be a home folder.
         libraries = [

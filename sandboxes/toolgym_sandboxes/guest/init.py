@@ -13,6 +13,7 @@ import resource
 import select
 import shutil
 import signal
+import site
 import sys
 import time
 from contextlib import suppress
@@ -30,6 +31,10 @@ def main(settings: dict[str, Any]) -> None:
     confined = settings["confined"]
     if confined and os.getpid() != 1:  # the clean-up kills every process that it can see
         raise RuntimeError("the guest must be the first process of its namespace")
+    if packages := settings["packages"]:
+        os.environ.update(PYTHONPATH=packages, PATH=f"{packages}/bin:{os.environ.get('PATH', os.defpath)}")
+        sys.path.insert(0, packages)
+        site.addsitedir(packages)
     for module in settings["preload"]:
         importlib.import_module(module)
     signal.signal(signal.SIGINT, signal.SIG_DFL)

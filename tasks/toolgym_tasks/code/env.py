@@ -2,9 +2,8 @@
 
 import dataclasses
 import hashlib
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from toolgym import ChatEnv, InputError, Task, Verdict
@@ -22,7 +21,6 @@ from toolgym_tasks.code.grading import (
     Case,
     Grader,
     Suite,
-    core_slots,
     first_checks,
     read_suite,
     run_program,
@@ -67,6 +65,7 @@ class CodeEnv(ChatEnv):
         sandbox: "auto", "local", "docker", "unconfined", or the name of a backend of your own.
         image: The Docker image.
         limits: Any of `memory_mb`, `processes`, `disk_mb` and `output_mb`.
+        packages: Python packages that the code and the tests may import, named as for pip.
     """
 
     @checked
@@ -84,6 +83,7 @@ class CodeEnv(ChatEnv):
         sandbox: str = "auto",
         image: str | None = None,
         limits: Limits | Mapping[str, int] | None = None,
+        packages: Iterable[str] = (),
         instruction: str = INSTRUCTION,
         **kwargs: Any,
     ) -> None:
@@ -99,7 +99,7 @@ class CodeEnv(ChatEnv):
         tools = [*[self.run] * interactive, *kwargs.pop("tools", ())]
         defaults: dict[str, Any] = {"verifier": self._verify, "solution": _fenced_solution}
         super().__init__(data, tools=tools, **defaults | kwargs)
-        self._sandboxes = Sandboxes(sandbox, image, limits, (HARNESS,))
+        self._sandboxes = Sandboxes(sandbox, image, limits, packages, (HARNESS,))
 
     @property
     def sandbox(self) -> str:
@@ -132,7 +132,7 @@ class CodeEnv(ChatEnv):
             )
             if isinstance(samples[0], Case) and not stdin:
                 stdin = samples[0].input
-        with core_slots(os.getpid()), pool.open() as sandbox:
+        with pool.open_timed() as sandbox:
             report.append(show_result(run_program(sandbox, self._sources(code), stdin, timeout), timeout))
         return "\n".join(report)
 

@@ -1,9 +1,6 @@
 """Running a solution against a suite, each time in a clean sandbox."""
 
-import functools
 import json
-import os
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -97,7 +94,7 @@ class Grader:
             return Verdict(0.0, f"the code is over {MAX_CODE_CHARACTERS} characters")
         # A kill from outside looks like the code's own, but does not come again.
         for _ in range(_RUNS_IF_KILLED):
-            with core_slots(os.getpid()), pool.open() as sandbox:
+            with pool.open_timed() as sandbox:
                 passed, failures = self._run(sandbox, sources, suite, entry_point)
             if not any(isinstance(failure, _Death) for failure in failures):
                 break
@@ -177,10 +174,3 @@ class Grader:
 def run_program(sandbox: Sandbox, sources: Sequence[str], stdin: str, timeout: float) -> Result:
     prelude = "\n".join([f"__import__('sys').modules['{HARNESS}.case'].prepare()", *sources[:-1]])
     return sandbox.run_python(sources[-1], stdin=stdin, timeout=timeout, prelude=prelude)
-
-
-@functools.cache
-def core_slots(process: int) -> threading.Semaphore:
-    """Run one solution per core, so that many slow solutions cannot make a correct one time out."""
-    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    return threading.Semaphore(len(usable))

@@ -3,17 +3,15 @@
 import functools
 import hashlib
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-import filelock
-import platformdirs
 import pyarrow as pa
 
-from toolgym import InfrastructureError, InputError
+from toolgym import InputError
+from toolgym.cache import built_once, cache_home
 from toolgym.chat.messages import well_formed
 from toolgym.data.fields import Columns, column_pairs, load_fields, with_fields
 from toolgym.data.load import Table, file_revision, in_memory, read_file
@@ -46,28 +44,11 @@ class Corpus:
 
     @property
     def home(self) -> Path:
-        cache = Path(os.environ.get("TOOLGYM_CACHE") or platformdirs.user_cache_dir("toolgym")).expanduser()
-        return cache / f"corpora-{FORMAT}" / self.digest[:32]
+        return cache_home() / f"corpora-{FORMAT}" / self.digest[:32]
 
     def folder(self, name: str, build: Callable[[Path], None]) -> Path:
         """Return a folder in this corpus's cache. The first process to need it fills it with `build`."""
-        folder = self.home / name
-        if not folder.exists():
-            unfinished = folder.with_name(f"{name}.unfinished")
-            try:
-                folder.parent.mkdir(parents=True, exist_ok=True)
-                with filelock.FileLock(folder.with_name(f"{name}.lock")):
-                    if not folder.exists():
-                        shutil.rmtree(unfinished, ignore_errors=True)
-                        unfinished.mkdir()
-                        build(unfinished)
-                        unfinished.rename(folder)
-            except OSError as error:
-                raise InfrastructureError(
-                    f"cannot write an index in {self.home} ({describe(error)}); "
-                    "name another folder in TOOLGYM_CACHE"
-                ) from error
-        return folder
+        return built_once(self.home / name, build, "an index")
 
 
 class Passages:
