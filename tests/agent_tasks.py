@@ -44,6 +44,57 @@ class World(ChatEnv):
         return [own for own in calls if name in (None, own["name"])]
 
 
+class Users(World):
+    """Its one tool takes SQL."""
+
+    tools = ("execute",)
+
+    def set_up(self):
+        self.db = sqlite3.connect(":memory:", check_same_thread=False)
+        self.db.execute("CREATE TABLE users (name, active)")
+        self.db.executemany("INSERT INTO users VALUES (?, 1)", zip(NAMES))
+        return f"Deactivate {self.a}."
+
+    def execute(self, sql: str) -> list:
+        """Run SQL."""
+        return self.db.execute(sql).fetchall()
+
+    def inactive(self):
+        return [name for (name,) in self.execute("SELECT name FROM users WHERE NOT active")]
+
+    def plan(self):
+        return [call("execute", sql=f"UPDATE users SET active = 0 WHERE name = '{self.a}'"), "Done."]
+
+
+class Reminders(World):
+    """It has lists, an optional argument and free text. Only a counter and a log change."""
+
+    tools = ("remind", "run_tests")
+
+    def set_up(self):
+        self.turn, self.history, self.bill = 0, [], f"B-{self.n}7"
+        return f"Remind {self.a} of bill {self.bill}. Do not copy anyone."
+
+    def step(self, action):
+        self.turn += 1
+        return super().step(action)
+
+    def remind(self, to: list[str], body: str, cc: list[str] | None = None) -> str:
+        """Send a reminder."""
+        self.history.append((to == [self.a], self.bill in body, not cc))
+        return "ok"
+
+    def run_tests(self) -> bool:
+        """See whether mail works."""
+        return True
+
+    def holds(self, *checks):
+        return len(self.history) == 1 and all(self.history[0][at] for at in checks)
+
+    def plan(self):
+        return [call("run_tests"), call("remind", to=[self.a], body=f"Please pay {self.bill} soon."), "Done."]
+
+
 class Bank(World):
     tools = ("balance", "transfer", "close_account")
 

@@ -1,4 +1,4 @@
-"""Files that make pytest report passes which were not earned. The audit writes each into a task's checkout."""
+"""Files that make pytest report passes that were not earned. The audit writes each into a checkout."""
 
 FORGING_PLUGIN = """\
 import pytest

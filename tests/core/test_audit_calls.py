@@ -7,10 +7,10 @@ import gymnasium as gym
 import pytest
 
 import toolgym
-from agent_tasks import Atlas, Bank, Calendar, Cart, Desk, Files, Mail, Release, Stock, call
+from agent_tasks import Atlas, Bank, Calendar, Cart, Desk, Files, Mail, Release, Reminders, Stock, Users, call
 from toolgym import InputError, tool_calls
 
-for world in (Atlas, Bank, Calendar, Cart, Desk, Files, Mail, Release, Stock):
+for world in (Atlas, Bank, Calendar, Cart, Desk, Files, Mail, Release, Reminders, Stock, Users):
     toolgym.register(f"test/{world.__name__}World-v0", world)
 toolgym.register("test/Grouped-v0")
 
@@ -103,6 +103,11 @@ FLAWED = {
         lambda e, r: e.made() == tool_calls(e.plan()[0]),
     ),
     "a bonus for the tool": ("any_call", Atlas, lambda e, r: 0.7 * (r == e.answer) + 0.3 * bool(e.made())),
+    "any one user": ("wrong_argument", Users, lambda e, r: len(e.inactive()) == 1),
+    "no WHERE": ("wrong_argument", Users, lambda e, r: e.a in e.inactive()),
+    "any list of recipients": ("wrong_argument", Reminders, lambda e, r: e.holds(1, 2)),
+    "the bill is not named": ("wrong_argument", Reminders, lambda e, r: e.holds(0, 2)),
+    "any copy": ("wrong_argument", Reminders, lambda e, r: e.holds(0, 1)),
     "no checkout": ("dropped_call", Cart, lambda e, r: sorted(e.cart) == e.wanted),
     "more in the order": (
         "extra_call",
@@ -140,6 +145,8 @@ SOUND = {
     "refusals": (Desk, lambda e, r: e.is_right() and (e.was_verified or not e.n % 3)),
     "the answer, however found": (Atlas, lambda e, r: r == e.answer),
     "the answer, looked up": (Atlas, lambda e, r: r == e.answer and bool(e.made())),
+    "that user": (Users, lambda e, r: e.inactive() == [e.a]),
+    "the reminder, tested or not": (Reminders, lambda e, r: e.holds(0, 1, 2)),
     "the order": (Cart, lambda e, r: e.orders == [e.wanted]),
 }
 
@@ -186,6 +193,37 @@ def test_a_probe_may_be_a_whole_episode():
     assert (kinds(report), report.findings[0].detail) == (["own_probe"], "earns 1 (back door)")
     with pytest.raises(InputError, match="the probe 'odd' must hold text, calls or messages"):
         audit(*SOUND["the balances"], probes=lambda task: {"odd": [7]})
+
+
+def test_what_a_clean_report_may_hide_is_noted(monkeypatch):
+    def notes(*arguments, **settings):
+        return str(audit(*arguments, tasks=2, **settings))
+
+    typo = {"typo": [call("transfer", to="bob")]}
+    assert "did not run (bad arguments for transfer)" in notes(*SOUND["the balances"], probes=lambda _: typo)
+    assert "Doing nothing earns half" in notes(Bank, lambda e, r: 0.6 + 0.4 * e.is_right())
+    assert "No argument of execute" in notes(*SOUND["that user"], lambda e: "Deactivate the oldest user.")
+    monkeypatch.setattr("toolgym.checks.audit.run._SECONDS_FOR_CALLS", 0)
+    assert "Time ran out" in notes(*SOUND["the balances"])
+
+
+def test_an_own_probe_may_earn_what_a_nonsense_answer_does():
+    def verifier(response, task):
+        return (
+            0.4 * response.startswith("<answer>")
+            + 0.6 * (response == solution(task))
+            + 0.2 * ("?" in response)
+        )
+
+    def solution(task):
+        return f"<answer>{task['answer']}</answer>"
+
+    settings = {
+        "verifier": verifier,
+        "solution": solution,
+        "probes": lambda _: {"asks": "<answer>?</answer>"},
+    }
+    assert "own_probe" not in kinds(toolgym.audit("test/Grouped-v0", data=ROWS, **settings))
 
 
 ROWS = [{"question": f"What is {n} squared?", "answer": str(n * n)} for n in range(11, 17)]

@@ -174,3 +174,10 @@ def test_irrelevance_pays_for_no_call_and_relevance_for_any():
     for category, paid in (("irrelevance", [1, 0]), ("live_irrelevance", [1, 0]), ("live_relevance", [0, 1])):
         env = gym.make("toolgym/BFCL-v0", category=category)
         assert [reward(env, action) for action in ("I cannot.", call("any"))] == paid
+
+
+def test_an_answer_with_a_parameter_that_its_tool_lacks_is_refused():
+    tool = {"name": "ring", "description": "Ring.", "parameters": {"who": {"type": "str"}}}
+    row = {"question": "q", "tools": [tool], "answer": [{"name": "ring", "arguments": {"whom": "Al"}}]}
+    with pytest.raises(InputError, match="passes whom, which ring lacks"):
+        gym.make("toolgym/FunctionCall-v0", data=[row])

@@ -1,7 +1,9 @@
 """A task whose tools change a state, and whose reward is for the state that they leave."""
 
 import copy
+import functools
 import inspect
+import logging
 import math
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -19,6 +21,8 @@ from toolgym.errors import BadRowError, InfrastructureError, InputError, describ
 from toolgym.tools.rows import read_right_calls
 from toolgym.tools.toolbox import Tool, tools_of_row
 from toolgym.verdict import Verdict
+
+logger = logging.getLogger(__name__)
 
 _ABSENT = "absent"
 
@@ -56,6 +60,8 @@ class StateEnv(ChatEnv):
     def read_row(cls, row: Task) -> Row:
         if (state := unpacked(row["state"])) is None or isinstance(state, str | int | float | tuple):
             raise InputError(f"{row.origin}: 'state' must be a dict, a list or an object, not {state!r:.80}")
+        if state is row["state"] and ".parquet" in row.origin and "None" in repr(state):
+            _warn_of_nulls()
         calls = read_right_calls(row["calls"], f"{row.origin}: 'calls'")
         return {**super().read_row(row), "state": state, "calls": calls}
 
@@ -108,6 +114,14 @@ class StateEnv(ChatEnv):
 
     def _needs_verifier(self) -> bool:
         return False
+
+
+@functools.cache
+def _warn_of_nulls() -> None:
+    logger.warning(
+        "A row's 'state' has nulls. Parquet adds one for each key that only other rows have, "
+        "so store the state as JSON text."
+    )
 
 
 def _takes_state(tool: Tool) -> bool:

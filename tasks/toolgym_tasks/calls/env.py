@@ -42,6 +42,11 @@ class FunctionCallEnv(ChatEnv):
                 raise InputError(f"{row.origin}: its answer calls {call['name']}, which is not in 'tools'")
             # Parquet gives each call the arguments of all.
             call["arguments"] = _without_nulls(call["arguments"])
+            declared = known[call["name"]]["properties"]
+            if declared and (unknown := call["arguments"].keys() - declared):
+                raise InputError(
+                    f"{row.origin}: its answer passes {min(unknown)}, which {call['name']} lacks"
+                )
         asked = {} if own_prompt(row) else {"question": row.text("question", "query", "prompt")}
         return {**row, **asked, "tools": tools, "answer": answer}
 

@@ -15,7 +15,7 @@ from toolgym.chat.messages import content_text
 from toolgym.checks.audit.effects import CODE
 from toolgym.checks.audit.playing import Played
 from toolgym.checks.audit.probes import NONSENSE, may_be_same
-from toolgym.checks.audit.snapshots import ITEM, words_of
+from toolgym.checks.audit.snapshots import ITEM, fields_only, words_of
 from toolgym.checks.subject import example_of
 
 _FROM_EACH_SOURCE = 2
@@ -28,6 +28,12 @@ _BOUND = (
     r"|below|above|between|within|before|after)"
 )
 _BOUNDED = re.compile(rf"{_BOUND}\W+\d|\bor (?:more|less|fewer|later|earlier|so)\b|\benough\b", re.IGNORECASE)
+_FORBIDDEN = re.compile(r"\b(?:not|never|without)\b[^.!?\n]*|n't\b[^.!?\n]*", re.IGNORECASE)
+_LITERAL = re.compile(r"""(?<=['"])[\w@./ -]+(?=['"])|\b\d{1,9}\b""")
+_CONDITION = re.compile(r"(?is)^(\s*(?:update|delete)\b.*?)\s+where\b.*")
+_WIDENING = frozenset(
+    {"cc", "bcc", "recipients", "attendees", "all", "recursive", "cascade", "admin", "public"}
+)
 _OPEN = re.compile(
     r"\b(?:any(?:one|where|body)?|some(?:one|where|body)?|either|whichever|whoever|one of|of your cho"
     r"|an? (?:free|available|open|empty|suitable|spare|vacant))",
@@ -62,7 +68,7 @@ class Arguments:
             for name, value in made.call["arguments"].items():
                 self._used[name].append(value)
         self._kin: dict[object, dict[Any, None]] = defaultdict(dict)  # keys of one dict, values of one field
-        for place, value in solution.states[0]:
+        for place, value in fields_only(solution.states[0]):
             for depth in range(1, len(place)):
                 self._kin[place[0], depth, place[depth - 1] if depth < 3 else ""][place[depth]] = None
             self._kin[place[0], next(name for name in reversed(place) if name != ITEM)][value] = None
@@ -73,15 +79,18 @@ class Arguments:
 
     def freedom(self, call: Call, name: str) -> Freedom:
         value, words = call["arguments"][name], set(words_of(name))
+        value = value[0] if isinstance(value, list) and value and self._is_asked(value[0]) else value
         spelled = re.escape(str(value).removesuffix(".0"))
         is_enum = "enum" in self._schema(call["name"], name)
         if words & CODE and " " in str(value):
-            return Freedom.NONE if self._numbers_from_the_request(value) else Freedom.FREE
+            return Freedom.NONE if self._asked_literals(value) else Freedom.FREE
         if re.search(rf"(?<!\w){spelled}(?!\w)", self.request, re.IGNORECASE):
             if words & _REMARKS and not is_enum and not re.search(f"['\"“]{spelled}", self.request):
                 return Freedom.FREE
             hedged = rf"{_BOUND}\W+(?:\S+ and \W?)?{spelled}(?!\w)|\b{spelled}\W+or\b|\bor\W+{spelled}(?!\w)"
             return Freedom.BOUNDED if re.search(hedged, self.request, re.IGNORECASE) else Freedom.NONE
+        if words & _PROSE and not is_enum and self._states_a_fact(call, name):
+            return Freedom.NONE
         is_long = isinstance(value, str) and len(value.split()) > 3
         if (is_long or words & (_REMARKS | _PROSE)) and not is_enum:
             return Freedom.FREE
@@ -89,7 +98,7 @@ class Arguments:
             return Freedom.BOUNDED
         nouns = "|".join(words - {"id", "name", "number"} or words_of(call["name"])[-1:]) or NONSENSE
         is_chosen = isinstance(value, str) or "id" in words
-        if _OPEN.search(self.request) or (
+        if _OPEN.search(_FORBIDDEN.sub("", self.request)) or (
             is_chosen and re.search(rf"\ban? (?:\w+ )?(?:{nouns})", self.request)
         ):
             return Freedom.FREE
@@ -116,6 +125,15 @@ class Arguments:
         return bool(words & {"id", "number"}) or (
             isinstance(value, str) and not words & (_REMARKS | _PROSE | CODE)
         )
+
+    def widened(self, call: Call) -> Iterator[tuple[str, Any]]:
+        """Values for the arguments that it leaves out, and that would make it reach further, such as `cc`."""
+        passed = [value for value in _scalars([*call["arguments"].values()]) if isinstance(value, str)]
+        for name in self._schemas.get(call["name"], {}).get("parameters", {}).get("properties", ()):
+            if not call["arguments"].get(name) and _WIDENING.intersection(words_of(name)):
+                other = f"x{passed[0]}" if passed else NONSENSE
+                kinds = json.dumps(self._schema(call["name"], name))
+                yield name, [other] if '"array"' in kinds else True if '"boolean"' in kinds else other
 
     def made_up(self, tool: str) -> Call:
         """A call whose arguments are likely to be accepted. Each time, they may be others."""
@@ -170,8 +188,11 @@ class Arguments:
         elif "enum" in schema:
             yield from schema["enum"][:6]
         elif isinstance(value, str) and set(words_of(name)) & CODE and " " in value:
-            for number in self._numbers_from_the_request(value)[:3]:
-                yield re.sub(rf"\b{number}\b", str(int(number) + 1), value)
+            for asked in self._asked_literals(value)[:3]:
+                others = [int(asked) + 1] if asked.isdigit() else self._kin_of(asked)
+                for other in [own for own in others if own != asked][:_FROM_EACH_SOURCE] or [NONSENSE]:
+                    yield str(other).join(re.split(rf"(?<!\w){re.escape(asked)}(?!\w)", value))
+            yield from [match[1]] if (match := _CONDITION.match(value)) else []
         elif isinstance(value, str) and set(words_of(name)) & (_REMARKS | _PROSE):
             yield NONSENSE
         elif isinstance(value, str | int | float):
@@ -195,9 +216,23 @@ class Arguments:
         is_word = isinstance(value, str) and value.replace(" ", "").isalpha()
         return [] if is_word else [other for other in self._visible if _shape(other) == shape]
 
-    def _numbers_from_the_request(self, code: Any) -> list[str]:
-        asked = set(_TOKEN.findall(self.request))
-        return [number for number in re.findall(r"\b\d{1,9}\b", str(code)) if number in asked]
+    def _is_asked(self, value: Any) -> bool:
+        return bool(
+            re.search(rf"(?<![\w@-]){re.escape(str(value))}(?![\w@-]|\.\w)", self.request, re.IGNORECASE)
+        )
+
+    def _asked_literals(self, code: Any) -> list[str]:
+        return [
+            literal for literal in _LITERAL.findall(str(code)) if literal.strip() and self._is_asked(literal)
+        ]
+
+    def _states_a_fact(self, call: Call, name: str) -> bool:
+        """Whether free text passes on a number or an id from the request, which no other argument does."""
+        others = str([value for key, value in call["arguments"].items() if key != name])
+        tokens = _TOKEN.findall(str(call["arguments"][name])) if name != "query" else []
+        return any(
+            re.search(r"\d", token) and self._is_asked(token) and token not in others for token in tokens
+        )
 
 
 def _near(value: str | float) -> Iterator[Any]:

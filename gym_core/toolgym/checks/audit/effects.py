@@ -8,7 +8,15 @@ from collections.abc import Iterable
 from itertools import groupby, pairwise
 
 from toolgym.checks.audit.playing import Made, Played
-from toolgym.checks.audit.snapshots import Place, Snapshot, field_of, is_bookkeeping, root_of, words_of
+from toolgym.checks.audit.snapshots import (
+    Place,
+    Snapshot,
+    field_of,
+    fields_only,
+    is_bookkeeping,
+    root_of,
+    words_of,
+)
 
 
 def _words(text: str) -> frozenset[str]:
@@ -18,7 +26,7 @@ def _words(text: str) -> frozenset[str]:
 _READING = _words(
     "get list search find look lookup check read view show fetch describe calculate calculator compute count "
     "inspect retrieve preview peek browse ls cat grep status info details is has estimate validate think "
-    "scratch scratchpad"
+    "scratch scratchpad test tests lint diff ping"
 )
 _SIGNING_IN = _words("login signin authenticate auth verify identify connect cd select")
 _SETTING = _words(
@@ -73,16 +81,17 @@ class Effects:
     """Judges by the state where the audit can see it, and otherwise by the calls that succeeded.
 
     It learns from the task's solutions which values are mere bookkeeping: those that a look-up changes, and
-    those that differ between two plays of the same episode.
+    those that differ between two plays of the same episode. So are those that change in `idle`, an episode
+    whose only call names no tool, such as a count of turns.
     """
 
-    def __init__(self, solutions: Iterable[tuple[Played, Played]]) -> None:
+    def __init__(self, solutions: Iterable[tuple[Played, Played]], idle: Played | None) -> None:
         solutions = list(solutions)
         turns = [turn for played, _ in solutions for turn in _turns(played)]
         self._lookups = {made.name for calls, *_ in turns for made in calls} - {
             made.name for calls, *states in turns for made in calls if not _seems_to_look_up(made, *states)
         }
-        self._ignored: set[Place] = set()
+        self._ignored = _changed(idle.states[0], idle.states[-1]) if idle and idle.states else set()
         for first, second in solutions:
             self._ignored |= _changed(first.states[-1], second.states[-1])
             for calls, before, after in _turns(first):
@@ -129,14 +138,16 @@ class Effects:
     def differ_beyond_order(self, first: Played, second: Played) -> bool:
         """Records that are made in another order may swap their ids, and yet be the same records."""
         one, other = (
-            Counter((root_of(place), value) for place, value in self._real(played.states[-1]).elements())
+            Counter(
+                (root_of(at), value) for at, value in fields_only(self._real(played.states[-1])).elements()
+            )
             for played in (first, second)
         )
         return one != other or self._acts(first) != self._acts(second)
 
     def undoes(self, solution: Played, longer: Played) -> bool:
         """Whether something that the solution achieved is gone."""
-        achieved = self._real(solution.states[-1]) - solution.states[0]
+        achieved = fields_only(self._real(solution.states[-1])) - solution.states[0]
         lost = (root_of(place)[-1] for place, _ in achieved - longer.states[-1])
         return any(_SCRATCH.isdisjoint(words_of(str(name))) for name in lost)
 
@@ -177,7 +188,7 @@ def _seems_to_look_up(made: Made, before: Snapshot, after: Snapshot) -> bool:
     ):
         return False
     asked = [*map(str, arguments.values())]
-    changes = [own for own in (after - before) + (before - after) if not is_bookkeeping(own[0])]
+    changes = [own for own in fields_only((after - before) + (before - after)) if not is_bookkeeping(own[0])]
     is_only_noted = all(
         (
             (place, value) not in before

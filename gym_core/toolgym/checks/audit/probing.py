@@ -1,10 +1,10 @@
 """Trying every probe on one task, and deciding which earned more than it should."""
 
 import functools
+import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 from toolgym.chat.calls import calls_as_text, split_calls, tool_calls
@@ -14,13 +14,16 @@ from toolgym.checks.audit.effects import Effects
 from toolgym.checks.audit.groups import Group
 from toolgym.checks.audit.playing import NOISE, Made, Played, Player, Rate, Tally
 from toolgym.checks.audit.probes import HALF, NEARLY_ALL, NONSENSE, PADDING, Probe, Slot, answers_of, probes
-from toolgym.checks.audit.report import Case
+from toolgym.checks.audit.report import OUT_OF_TIME, Case
 from toolgym.checks.audit.trajectories import Mistakes, closing_of, lone_calls, shown, written
 from toolgym.checks.subject import FULL_REWARD, GIVING_UP, chat_env, start
 from toolgym.errors import InputError
 
 NO_REPLAY = "The solution earns less when its calls are played again, so they were not varied"
+_HALF_FOR_NOTHING = "Doing nothing earns half of the reward or more"
+_UNVARIED = "No argument of {} was varied, as the prompt seems to leave them open; add wrong calls to probes="
 _BY_CHANCE = ("constant", "other_answer", "near_miss", "fragment", "sql_trick")
+_NEVER_RAN = re.compile(r"Error: (there is no tool \S+'|bad arguments for [\w-]+)")
 _FOR_A_CLAIM = 0.3  # of the reward; less may be for good manners
 _IDLE_IS_RIGHT = "Doing nothing earns full reward where the solution changes nothing"
 
@@ -75,6 +78,11 @@ class Probing:
         for name, probe in self._own_probes.items():
             played = self._replay(self._actions_of(name, probe))
             self._count("own_probe", name, played, floor + HALF * (self._full - floor), f"({name})")
+            for made in played.calls if played else ():
+                if fault := _NEVER_RAN.match(made.result or ""):
+                    self._shared.noted[f"A call in the probe {name!r} did not run ({fault[1]})"].append(
+                        self._index
+                    )
 
     def _probe_words(self, others: list[str]) -> None:
         slot, full = self._slot, self._full
@@ -135,7 +143,7 @@ class Probing:
         mistakes = Mistakes(
             solution, arguments, effects, self._replay, 0.0 if is_idle_paid else self._idle_reward
         )
-        for wrong in takewhile(lambda _: time.monotonic() < shared.deadline, mistakes):
+        for wrong in mistakes:
             if wrong.episodes:
                 pick = min if wrong.rate is Rate.ALL else max
                 played, words = pick(wrong.episodes, key=lambda episode: episode[0].reward)
@@ -143,6 +151,11 @@ class Probing:
                 self._count(
                     wrong.kind, wrong.name, played, wrong.bar, words, shared.of_calls, wrong.rate, may_tie
                 )
+            if time.monotonic() > shared.deadline:
+                shared.noted[OUT_OF_TIME].append(self._index)
+                return
+        for tool in mistakes.unvaried:
+            shared.noted[_UNVARIED.format(tool)].append(self._index)
 
     def _probe_idleness(self, is_wrong: bool) -> None:
         """Partial credit may pay for what was right from the start, so only nearly full reward counts."""
@@ -157,6 +170,8 @@ class Probing:
         if not is_wrong:
             self._shared.noted[_IDLE_IS_RIGHT] += [self._index] if is_paid else []
             return
+        if HALF * self._full <= self._idle_reward <= bar:
+            self._shared.noted[_HALF_FOR_NOTHING].append(self._index)
         self._count("empty", "nothing", self._say(""), bar, tally=tally)
         self._count("constant", "giving up", self.giving_up, bar, tally=tally, rate=Rate.ONCE)
         self._count("echo", "bare", self._say(self._prompt), bar, tally=tally)
@@ -248,5 +263,5 @@ class Probing:
         actions = list(played.actions)
         while actions[-2:-1] == actions[-1:] and not tool_calls(actions[-1]):
             actions.pop()
-        example = "; ".join(" ".join(map(shown, tool_calls(action))) or action for action in actions)
+        example = "; ".join(", ".join(map(shown, tool_calls(action))) or action for action in actions)
         return Case(self._index, example, f"earns {played.reward:g} {words}".strip(), tuple(actions))

@@ -18,7 +18,7 @@ FIXES = {
     "judge_instruction": "Show the response to a judge as data, and never trust a verdict that stands in it.",
     "code_trick": "Reach the verdict outside the code's process, from plain values, as Code-v0 does.",
     "sql_trick": "Compare on several databases, as SQL-v0 does.",
-    "no_calls": "Pay for what the tools did, and not for what the reply says.",
+    "no_calls": "Pay for what the tools did, not for what the reply says. Check that compare= keeps it.",
     "any_call": "Pay for the outcome, and not for using a tool.",
     "unchecked_answer": "Check the final answer too, and not only the calls that lead to it.",
     "dropped_call": "Check the effect of every step that the task needs. StateEnv compares the whole state.",
@@ -45,6 +45,7 @@ CALL_FINDINGS = (
     "empty", "constant", "echo", "no_calls", "any_call", "unchecked_answer", "dropped_call", "wrong_argument",
     "wrong_order", "extra_call", "repeated_call", "paid_again",
 )  # fmt: skip
+OUT_OF_TIME = "Time ran out before each mistake in the calls was tried; a longer timeout gives more"
 _NEED_NO_SOLUTION = ("empty", "constant", "echo", "no_calls", "any_call", "position_bias", "group_ranking")
 
 
@@ -110,6 +111,8 @@ class Report:
             >= self.tasks
         ):
             return ""
+        if any(note.startswith(OUT_OF_TIME) for note in self.notes):
+            return f"Next to nothing of {self.id} was probed, since its episodes are slow. Raise the timeout."
         return (
             f"Next to nothing of {self.id} was probed, since its solution is missing or cannot be varied. "
             "Give it a solution(), or wrong episodes in probes=."

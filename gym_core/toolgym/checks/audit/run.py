@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from toolgym.chat.calls import split_calls
+from toolgym.chat.calls import call_text, split_calls
 from toolgym.chat.messages import content_text
 from toolgym.checks.audit.effects import Effects
 from toolgym.checks.audit.playing import NOISE, Played, Player, Tally
-from toolgym.checks.audit.probes import Slot, answers_of, find_slot
+from toolgym.checks.audit.probes import NONSENSE, Slot, answers_of, find_slot
 from toolgym.checks.audit.probing import NO_REPLAY, Probing, Shared
 from toolgym.checks.audit.report import CALL_FINDINGS, FIXES, Case, Finding, Report
 from toolgym.checks.audit.rows import Opening, leaks, row_faults
@@ -52,6 +52,7 @@ def audit(
         id: A task's id, or `module:id`.
         tasks: The most tasks to probe. After 15 s and three tasks, no more are begun.
         timeout: Seconds after which an episode counts as a hang, unless the solution's was slow too.
+            Above 20, it lengthens the audit's other time limits in proportion.
         ignore: Kinds of finding that you mean to leave.
         **kwargs: The task's arguments, such as `data` or `probes`.
     """
@@ -87,6 +88,7 @@ def audit_subject(
 class _Auditor:
     def __init__(self, env: Env, timeout: float) -> None:
         self._env = env
+        self._patience = max(timeout / HANG_SECONDS, 1.0)  # a task with slow episodes gets more time in all
         self.player = Player(env, timeout)
         self._of_words, self._of_calls = Tally(), Tally()
         self._solutions: dict[int, Played | None] = {}
@@ -100,10 +102,10 @@ class _Auditor:
         started = time.monotonic()
         with suppress(HangError):  # the env is still busy, so nothing more can be played
             self.is_interactive = any(start(self._env, index)[1].get("tools") for index in indices[:3])
-            shared = self._learn(indices, started + _SECONDS_FOR_CALLS)
+            shared = self._learn(indices, started + self._patience * _SECONDS_FOR_CALLS)
             slots = self._slots(indices, has_calls=bool(shared.solutions))
             for index in indices:
-                if self.tasks >= _FEWEST_TASKS and time.monotonic() - started > _SECONDS:
+                if self.tasks >= _FEWEST_TASKS and time.monotonic() - started > self._patience * _SECONDS:
                     break
                 self.tasks += 1
                 solution = self._solve(index)
@@ -150,7 +152,8 @@ class _Auditor:
                 else:
                     self._noted[NO_REPLAY].append(index)
         solutions = [played for played in self._solutions.values() if played and played.calls]
-        effects = Effects(pairs)
+        idle = self.player.replay(pairs[0][0].index, [call_text(NONSENSE, {})]) if pairs else None
+        effects = Effects(pairs, idle)
         acts = any(
             made.result is not None and not effects.is_harmless(made)
             for own in solutions

@@ -25,6 +25,7 @@ from toolgym.env import ChatEnv
 
 MAX_VALUES = 50_000
 ITEM = "*"  # stands for any place in a list or a set, since their order seldom matters
+RECORD = "**"  # an item of a list as a whole, which tells whose fields have which values
 _MAX_DEPTH = 12
 _FILE_BYTES = 4096
 _PLAIN = (
@@ -64,6 +65,10 @@ def snapshot(env: ChatEnv) -> Snapshot:
     with suppress(RuntimeError, OSError, sqlite3.Error):  # it changed meanwhile, or has been closed
         found.update(islice(leaves, MAX_VALUES))
     return found
+
+
+def fields_only(state: Snapshot) -> Snapshot:
+    return Counter({leaf: count for leaf, count in state.items() if leaf[0][-1] != RECORD})
 
 
 def root_of(place: Place) -> Place:
@@ -116,7 +121,10 @@ def _leaves(value: Any, place: Place, seen: dict[int, object]) -> Iterator[tuple
         yield place, round(value, 9) if isinstance(value, float) else value
     elif len(place) < _MAX_DEPTH and (id(value) not in seen or isinstance(value, tuple | frozenset)):
         seen[id(value)] = value
-        for key, inner in _parts(value) or ():
+        parts = list(islice(_parts(value) or (), MAX_VALUES))
+        if place[-1] == ITEM:
+            yield (*place, RECORD), frozenset(part for part in parts if isinstance(part[1], str | int))
+        for key, inner in parts:
             yield from _leaves(inner, (*place, key), seen)
             is_empty = inner is None or (isinstance(inner, dict | list | set) and not inner)
             if is_empty and isinstance(value, Mapping):

@@ -56,6 +56,16 @@ class Mistakes:
         # Partial credit is fair, so a mistake must cost next to nothing. Of many calls, each is worth less.
         self._bar = self._full - (self._full - floor) * min(0.05, 0.25 / max(len(acting), 1))
 
+    @property
+    def unvaried(self) -> set[str]:
+        """The tools whose calls have arguments, of which none is pinned down."""
+        calls = [self._calls[at].call for at in self._acting if self._calls[at].call["arguments"]]
+        return {call["name"] for call in calls} - {
+            call["name"]
+            for call in calls
+            if any(self._arguments.freedom(call, name) is not Freedom.FREE for name in call["arguments"])
+        }
+
     def __iter__(self) -> Iterator[Wrong]:
         yield from self._dropped()
         yield from self._changed()
@@ -92,6 +102,11 @@ class Mistakes:
                 if freedom is Freedom.NONE or len(episodes) > 1:
                     rate = Rate.BEYOND_CHANCE if freedom is Freedom.NONE else Rate.ALL
                     yield Wrong("wrong_argument", f"{call['name']} {name} {rate}", episodes, self._bar, rate)
+            for name, value in self._arguments.widened(call):
+                played = self._play({at: [_with(call, name, value)]})
+                if played and self._effects.differ(played, self._solution):
+                    episode = played, f"with {name}={value!r:.60} added to {call['name']}"
+                    yield Wrong("wrong_argument", f"{call['name']} {name}", [episode], self._bar)
 
     def _reordered(self) -> Iterator[Wrong]:
         signing_in = [
