@@ -45,10 +45,13 @@ class ContainerSandbox(Sandbox):
 
     The image needs only `sh`, so there is no `run_python`, `session` or `stdin`. The backend copies the
     files, since the agent may have replaced any program. Paths are absolute.
+    It shares the network of the container `beside`.
     """
 
-    def __init__(self, backend: Backend, *, memory_mb: int, **spec: Any) -> None:
-        self.container = backend.start(
+    def __init__(
+        self, backend: Backend, *, memory_mb: int, beside: Container | None = None, **spec: Any
+    ) -> None:
+        self.container = (beside.start_beside if beside else backend.start)(
             Spec(
                 command=_IDLE,
                 user=_IDLE_USER,
@@ -132,6 +135,19 @@ class ContainerSandbox(Sandbox):
             archive.addfile(folder)
             for child in sorted(source.iterdir()) if source else ():
                 archive.add(child, f"{folder.name}/{child.name}", filter=_owned_by_root)
+        self.container.upload(packed.getvalue())
+
+    def put_folder(self, path: str, source: Path, *, keep_modes: bool = True) -> None:
+        """Add what `source` holds to the folder `path`. Root owns the copies."""
+
+        def owned(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+            mode = entry.mode & 0o777 if keep_modes else 0o755
+            _owned_by_root(entry).mode = mode
+            return entry
+
+        with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+            for child in sorted(source.iterdir()):
+                archive.add(child, str(PurePosixPath(path, child.name)), filter=owned)
         self.container.upload(packed.getvalue())
 
     def is_root(self, user: str | None) -> bool:

@@ -5,8 +5,9 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from toolgym.errors import InputError
 from toolgym.lookup import load_entry_point
@@ -60,6 +61,7 @@ class Container:
         image_user: The image's `USER`.
         entrypoint: The image's `ENTRYPOINT`, which has not been run.
         expires: The `time.monotonic()` after which no new episode should begin in it.
+        image_config: The image's OCI configuration, for a service's `Cmd` and `Healthcheck`.
     """
 
     connection: Connection
@@ -69,6 +71,7 @@ class Container:
     image_user: str = "0"
     entrypoint: Sequence[str] = ()
     expires: float = math.inf
+    image_config: Mapping[str, Any] = field(default_factory=dict)
 
     def close(self) -> None:
         self.connection.close()
@@ -91,6 +94,14 @@ class Container:
         """Raise `InfrastructureError` if the container has died."""
         raise NotImplementedError
 
+    def connect(self, command: Sequence[str], user: str) -> Connection:
+        """Start a process in the working folder. The connection is its standard input and its output."""
+        raise InputError("this sandbox cannot talk to a process in a container, as an MCP server needs")
+
+    def start_beside(self, spec: Spec) -> "Container":
+        """Start a container that shares this one's network and `/etc/hosts`, and nothing else."""
+        raise InputError("this sandbox cannot start one container beside another, as Compose services need")
+
 
 class Backend(ABC):
     """Starts containers, from any thread. It raises `InfrastructureError` if its runtime is missing or fails.
@@ -108,6 +119,17 @@ class Backend(ABC):
     def build(self, context: Path, timeout: float) -> str:
         """Build the Dockerfile in the folder `context`, and return the image's name."""
         raise InputError(f"{type(self).__name__} cannot build {context}: give the task a docker_image")
+
+    def build_with(
+        self,
+        dockerfile: Path,
+        context: Path,
+        timeout: float,
+        arguments: Mapping[str, str],
+        target: str | None,
+    ) -> str:
+        """Like `build`, with any Dockerfile, values for its `ARG`s, and the stage to stop at."""
+        raise InputError(f"{type(self).__name__} cannot build {dockerfile}: give the service an image")
 
     def close(self) -> None:  # noqa: B027  most starts are too short to need it
         """Make the calls of `start` that are still waiting give up."""
