@@ -7,9 +7,9 @@ import json
 import os
 import shlex
 import threading
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from concurrent import futures
-from contextlib import AsyncExitStack, asynccontextmanager, closing, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing, nullcontext
 from typing import Any
 
 from toolgym.concurrency import SERVICES, on_service_loop, start_task
@@ -71,19 +71,18 @@ def _find_server(settings: str) -> "_Server":
         return _servers.setdefault((os.getpid(), settings), _Server(settings))
 
 
-class _Server:
-    """A connection on the background loop. One task holds it, as the SDK must open and close in one task."""
+class Client:
+    """A connection on the background loop. One task holds it, as the SDK must open and close in one task.
 
-    def __init__(self, settings: str) -> None:
-        self._settings = settings
-        self._words, self._env, self._headers = json.loads(settings)
-        self._name = f"the MCP server {self._words[0].partition('?')[0].rpartition('@')[2]}"
+    `transport` opens the SDK's pair of streams. It is called again after the server was lost.
+    """
+
+    def __init__(self, name: str, transport: Callable[[], AbstractAsyncContextManager[Any]]) -> None:
+        self._name = f"the MCP server {name}"
+        self._transport = transport
         self._holder: asyncio.Task[None] | None = None
         self._is_closed = False
         self._session: asyncio.Future[Any]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _find_server, (self._settings,)
 
     def close(self) -> None:
         self._is_closed = True
@@ -140,7 +139,27 @@ class _Server:
 
     @asynccontextmanager
     async def _connected(self) -> AsyncIterator[Any]:
-        from mcp import ClientSession, StdioServerParameters, stdio_client
+        from mcp import ClientSession
+
+        async with self._transport() as streams, ClientSession(*streams[:2]) as session:
+            await asyncio.wait_for(session.initialize(), START_SECONDS)
+            yield session
+
+
+class _Server(Client):
+    """A command on this machine, or a URL."""
+
+    def __init__(self, settings: str) -> None:
+        self._settings = settings
+        self._words, self._env, self._headers = json.loads(settings)
+        super().__init__(self._words[0].partition("?")[0].rpartition("@")[2], self._streams)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find_server, (self._settings,)
+
+    @asynccontextmanager
+    async def _streams(self) -> AsyncIterator[Any]:
+        from mcp import StdioServerParameters, stdio_client
         from mcp.client.streamable_http import create_mcp_http_client, streamable_http_client  # type: ignore[attr-defined]
 
         first, *rest = self._words
@@ -150,10 +169,7 @@ class _Server:
                 transport: Any = streamable_http_client(first, http_client=http)
             else:
                 transport = stdio_client(StdioServerParameters(command=first, args=rest, env=self._env))
-            streams = await stack.enter_async_context(transport)
-            session = await stack.enter_async_context(ClientSession(*streams[:2]))
-            await asyncio.wait_for(session.initialize(), START_SECONDS)
-            yield session
+            yield await stack.enter_async_context(transport)
 
 
 async def _answers(session: Any) -> bool:

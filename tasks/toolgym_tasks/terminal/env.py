@@ -1,25 +1,35 @@
 """The env of terminal tasks."""
 
+import functools
+import math
 import os
-import shlex
+import re
 import time
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from toolgym import ChatEnv, InputError, Task, Verdict
+from toolgym import ChatEnv, InputError, Task, Turn, Verdict
 from toolgym.arguments import Flag, Seconds, Text, checked
-from toolgym.chat.calls import call_text
 from toolgym.chat.messages import Message
+from toolgym.env import Probes
+from toolgym.tools.toolbox import DeclaredTool, Tool, as_tool
 from toolgym_sandboxes import Result
-from toolgym_sandboxes.container import MAX_COMMAND_BYTES, PRINT_INPUT, ContainerSandbox
+from toolgym_sandboxes.container import MAX_COMMAND_BYTES, PRINT_INPUT
 from toolgym_sandboxes.interface import find_backend
 from toolgym_tasks.sandboxing import show_result
+from toolgym_tasks.terminal.grading import REWARD, Grader
 from toolgym_tasks.terminal.harbor import HarborTask, load_tasks
-from toolgym_tasks.terminal.running import Launcher, grade
+from toolgym_tasks.terminal.launching import Launcher
+from toolgym_tasks.terminal.mcp import TaskServer
+from toolgym_tasks.terminal.reference import cheats, solution_calls
+from toolgym_tasks.terminal.trial import Trial
 
 SHIPPED_TASKS = Path(__file__).with_name("shipped")
 INSTRUCTION = "Use the tools to do this. When you have finished, reply without calling one."
+_SKILLS = "Each folder in {} is a skill. Its SKILL.md says when and how to use it."
 _CHUNK_CHARACTERS = MAX_COMMAND_BYTES // 4
 _CREATE = 'case $1 in ?*/*) mkdir -p -- "${1%/*}" 2>/dev/null;; esac; printf %s "$2" >"$1"'
 _APPEND = 'printf %s "$2" >>"$1"'
@@ -34,6 +44,7 @@ class TerminalEnv(ChatEnv):
             has it, and a task that asks for it is refused.
         pass_env: Your environment variables that a task may read with `${NAME}`.
         command_timeout: Seconds for one command.
+        reward_key: The key in reward.json that is the reward.
         sandbox: The name of a backend that runs images.
     """
 
@@ -45,6 +56,7 @@ class TerminalEnv(ChatEnv):
         network: Flag | None = None,
         pass_env: Iterable[str] = (),
         command_timeout: Seconds = 60.0,
+        reward_key: Text = REWARD,
         sandbox: Text = "docker",
         instruction: str = INSTRUCTION,
         **kwargs: Any,
@@ -53,25 +65,60 @@ class TerminalEnv(ChatEnv):
             raise InputError(f"data must be a folder of Harbor tasks, not {type(data).__name__}")
         granted = frozenset([pass_env] if isinstance(pass_env, str) else pass_env)
         self._launcher = Launcher(find_backend(sandbox, needs_images=True), network, granted)
+        self._grader = Grader(self._launcher, reward_key)
         self._command_timeout = command_timeout
         self._instruction = instruction
-        self._sandbox: ContainerSandbox | None = None
+        self._current: Trial | None = None
+        self._servers: dict[str, TaskServer] = {}
+        self._offline_steps: dict[Path, set[int]] = defaultdict(set)
         self._seconds_left = 0.0
         tasks = load_tasks(Path(data).expanduser(), self._launcher.check)
         tools: list[Any] = [self.shell, self.read_file, self.write_file, self.edit_file]
         tools += kwargs.pop("tools", ())
-        defaults: dict[str, Any] = {"verifier": self._verify, "solution": _solution_calls, "max_turns": 50}
+        defaults: dict[str, Any] = {"verifier": self._verify, "solution": self._solve, "max_turns": 50}
         super().__init__(tasks, tools=tools, **defaults | kwargs)
         self._launcher.backend_type()  # so that a missing runtime is reported now
 
     def begin(self, task: Task) -> str | list[Message]:
-        self._seconds_left = self._harbor.config.agent.timeout_sec or float("inf")
-        return f"{task['question']}\n\n{self._instruction}".strip()
+        skills = self._trial.task.config.environment.skills_dir
+        return self._open_step(task["question"], _SKILLS.format(skills) if skills else "")
+
+    def tools_for(self, task: Task) -> Iterable[Tool]:
+        """An MCP server's tool keeps its name, unless another tool has it. Then it is `server_tool`."""
+        own, listed = [*super().tools_for(task)], []
+        for number, config in enumerate(self._trial.task.config.environment.mcp_servers):
+            headers, user = self._launcher.expand(config.headers), self._trial.step.user
+            self._servers[config.name] = TaskServer(config, headers, self._trial.deployment(), user, number)
+            listed += [(config.name, tool) for tool in self._servers[config.name].list_tools()]
+        if not listed:
+            return own
+        uses = Counter([*(as_tool(tool).name for tool in own), *(tool["name"] for _, tool in listed)])
+        return own + [
+            DeclaredTool(
+                tool["name"]
+                if uses[tool["name"]] == 1
+                else re.sub(r"[^\w-]", "_", f"{server}_{tool['name']}"),
+                tool.get("description") or "",
+                tool["inputSchema"],
+                functools.partial(self._call_server, server, tool["name"]),
+            )
+            for server, tool in listed
+        ]
+
+    def respond(self, response: str) -> Turn:
+        if self._trial.advance():
+            return Turn(self._open_step(self._trial.step.instruction))
+        return super().respond(response)
 
     def end(self) -> None:
-        if self._sandbox:
-            self._sandbox.close()
-        self._sandbox = None
+        while self._servers:
+            self._servers.popitem()[1].close()
+        trial, self._current = self._current, None
+        if trial:
+            trial.close()
+
+    def probes(self) -> Probes:
+        return {**cheats(self.task["harbor"], self._grader.reward_key), **super().probes()}
 
     def shell(self, command: str) -> str:
         """Run a command in a new shell, from the working folder. Files and background processes persist."""
@@ -101,32 +148,41 @@ class TerminalEnv(ChatEnv):
         return "Edited."
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._sandbox:
-            raise InputError("a terminal episode cannot be copied once it has run a command")
+        if self._current and self._current.has_started:
+            raise InputError("a terminal episode cannot be copied once its container has started")
         return dict(vars(self))
 
     @property
-    def _harbor(self) -> HarborTask:
+    def _trial(self) -> Trial:
         harbor: HarborTask = self.task["harbor"]
-        return harbor
+        self._current = self._current or Trial(harbor, self._grader, self._offline_steps[harbor.folder])
+        return self._current
 
-    def _started_sandbox(self) -> ContainerSandbox:
-        """Start it on first use, so that reading a prompt builds no image."""
-        self._sandbox = self._sandbox or self._launcher.for_agent(self._harbor)
-        return self._sandbox
+    def _open_step(self, *paragraphs: str) -> str:
+        self._seconds_left = self._trial.step.timeout_sec or math.inf
+        return "\n\n".join(filter(None, [*paragraphs, self._instruction])).strip()
 
-    def _run(self, command: str, *arguments: str) -> Result:
+    @contextmanager
+    def _agents_time(self) -> Iterator[float]:
+        """Yield one command's timeout, and charge the step for the time that it takes."""
         if self._seconds_left <= 0:
             raise TimeoutError("the task's time is used up; reply without a call to finish")
+        started = time.monotonic()
+        try:
+            yield min(self._command_timeout, self._seconds_left)
+        finally:
+            self._seconds_left -= time.monotonic() - started
+
+    def _run(self, command: str, *arguments: str) -> Result:
         if any("\0" in text or len(text.encode()) > MAX_COMMAND_BYTES for text in (command, *arguments)):
             raise ValueError("the text holds a NUL character, or is too long")
-        sandbox, started = self._started_sandbox(), time.monotonic()
-        timeout = min(self._command_timeout, self._seconds_left)
-        result = sandbox.run(
-            command, arguments=arguments, timeout=timeout, user=self._harbor.config.agent.user
-        )
-        self._seconds_left -= time.monotonic() - started
-        return result
+        sandbox = self._trial.deployment().main
+        with self._agents_time() as timeout:
+            return sandbox.run(command, arguments=arguments, timeout=timeout, user=self._trial.step.user)
+
+    def _call_server(self, server: str, name: str, arguments: dict[str, Any]) -> str:
+        with self._agents_time() as timeout:
+            return self._servers[server].call(name, arguments, timeout)
 
     def _output_of(self, command: str, *arguments: str) -> str:
         result = self._run(command, *arguments)
@@ -135,25 +191,9 @@ class TerminalEnv(ChatEnv):
         return result.stdout
 
     def _verify(self, response: str, task: Task) -> Verdict:
-        return grade(self._harbor, self._started_sandbox(), self._launcher)
+        return self._trial.verdict()
 
-
-def _solution_calls(task: Task) -> str:
-    """The calls that do what solution/solve.sh does. Any reply after them finishes the episode."""
-    harbor: HarborTask = task["harbor"]
-    folder = harbor.folder / "solution"
-    if not (script := folder / "solve.sh").is_file():
-        raise InputError(f"{script} is missing")
-    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    calls = [
-        (
-            "write_file",
-            {"path": f"/solution/{path.relative_to(folder).as_posix()}", "content": path.read_text("utf-8")},
-        )
-        for path in files
-    ]
-    exports = "".join(
-        f"export {name}={shlex.quote(value)}\n" for name, value in harbor.config.solution.env.items()
-    )
-    calls.append(("shell", {"command": exports + "chmod -R +x /solution/* && /solution/solve.sh"}))
-    return "\n".join(call_text(name, arguments) for name, arguments in calls)
+    def _solve(self, task: Task) -> str:
+        harbor: HarborTask = task["harbor"]
+        step = self._current.step if self._current else harbor.steps[0]
+        return solution_calls(step, self._launcher.expand(harbor.config.solution.env))

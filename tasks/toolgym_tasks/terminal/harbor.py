@@ -1,117 +1,65 @@
-"""Reading Harbor task folders. An unsupported field is an error, and is never ignored."""
+"""Reading Harbor task folders."""
 
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-import pydantic
-from pydantic import Field
 
 from toolgym import InputError, Task
 from toolgym.data.sources import Rows
 from toolgym.data.task import unless_bad
-from toolgym.errors import describe
+from toolgym_tasks.terminal.config import Config, Environment, Healthcheck, StepTable, read_text, validated
 
-Seconds = Annotated[float, Field(gt=0)]
-Size = Annotated[int, Field(gt=0)]
-User = Annotated[str | None, Field(coerce_numbers_to_str=True)]
-Variables = dict[str, Annotated[str, Field(coerce_numbers_to_str=True)]]
-AbsolutePath = Annotated[str, Field(pattern=r"^/.*[^/]")]
-
-_UNSUPPORTED_FILES = ("environment/docker-compose.yaml", "tests/docker-compose.yaml", "trajectory.json")
+COMPOSE_FILE = "docker-compose.yaml"
 _CANARY = re.compile(r"\A(?:\s*(?:<!--|#)[^\n]*canary[^\n]*(?:\n|\Z))+", re.IGNORECASE)
-_SIZE = re.compile(r"([\d.]+)\s*([KMG])i?B?", re.IGNORECASE)
 
 
-class _Table(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class Tests:
+    """How a step is graded.
 
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _drop_empty_unsupported_fields(cls, table: Any) -> Any:
-        """Harbor's own template writes `gpus = 0` and `mcp_servers = []`."""
-        if not isinstance(table, dict):
-            return table
-        return {
-            key: value for key, value in table.items() if key in cls.model_fields or value not in (0, [], {})
-        }
+    Attributes:
+        folders: Copied to `/tests`, each over the one before. There are none if the image has the tests.
+        environment: That of the separate container in which they run. None means the agent's container.
+        image: The separate container's image, or the folder that builds it. None means the task's own.
+        artifacts: The paths that a separate container receives.
+    """
 
-
-class Environment(_Table):
-    docker_image: str | None = None
-    build_timeout_sec: Seconds = 600
-    os: Literal["linux"] = "linux"
-    workdir: str | None = None
-    cpus: Annotated[float, Field(gt=0)] = 1
-    memory_mb: Size = Field(default=2048, validation_alias=pydantic.AliasChoices("memory_mb", "memory"))
-    storage_mb: Size = Field(default=10_240, validation_alias=pydantic.AliasChoices("storage_mb", "storage"))
-    env: Variables = {}
-    network_mode: Literal["public", "no-network"] | None = None
-    allow_internet: bool | None = None
-
-    @pydantic.field_validator("memory_mb", "storage_mb", mode="before")
-    @classmethod
-    def _megabytes(cls, size: Any) -> Any:
-        if not isinstance(size, str) or not (match := _SIZE.fullmatch(size.strip())):
-            return size
-        return round(float(match[1]) * 1024 ** "KMG".index(match[2].upper()) / 1024)
-
-    @property
-    def wants_network(self) -> bool | None:
-        return self.allow_internet if self.network_mode is None else self.network_mode == "public"
+    folders: list[Path]
+    timeout_sec: float
+    user: str | None
+    env: Mapping[str, str]
+    environment: Environment | None
+    image: str | Path | None
+    artifacts: list[str]
 
 
-class Agent(_Table):
-    timeout_sec: Seconds | None = None
-    user: User = None
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """An instruction with its tests, and with the task's settings filled in. Most tasks have one, unnamed."""
 
-
-class Verifier(_Table):
-    timeout_sec: Seconds = 600
-    env: Variables = {}
-    user: User = None
-    environment_mode: Literal["shared", "separate"] | None = None
-    environment: Environment | None = None
-
-    @property
-    def is_separate(self) -> bool:
-        return self.environment_mode == "separate" or self.environment is not None
-
-
-class Solution(_Table):
-    env: Variables = {}
-
-
-class Artifact(_Table):
-    source: AbsolutePath
-    destination: str | None = None  # where Harbor keeps a copy for people to look at
-
-
-class Config(_Table):
-    schema_version: Any = None
-    version: Any = None
-    source: Any = None
-    task: Any = None
-    metadata: Any = None
-    artifacts: list[AbsolutePath | Artifact] = []
-    agent: Agent = Agent()
-    verifier: Verifier = Verifier()
-    environment: Environment = Environment()
-    solution: Solution = Solution()
+    name: str
+    instruction: str
+    user: str | None
+    timeout_sec: float | None
+    workdir: Path | None
+    healthcheck: Healthcheck | None
+    solution: Path
+    tests: Tests
+    min_rewards: Mapping[str, float]
 
 
 @dataclass(frozen=True)
 class HarborTask:
     folder: Path
     config: Config
+    steps: list[Step]
 
     @property
     def environments(self) -> list[Environment]:
-        return [self.config.environment, *filter(None, [self.config.verifier.environment])]
+        return [self.config.environment, *filter(None, (step.tests.environment for step in self.steps))]
 
 
 def load_tasks(root: Path, check: Callable[[HarborTask], None]) -> Rows:
@@ -129,42 +77,69 @@ def load_tasks(root: Path, check: Callable[[HarborTask], None]) -> Rows:
 
 
 def _read_task(folder: Path, check: Callable[[HarborTask], None]) -> Task:
+    path, root = folder / "task.toml", folder.resolve()
     try:
-        config = Config.model_validate(tomllib.loads(_read_text(folder / "task.toml")))
+        config = validated(Config, tomllib.loads(read_text(path)), path)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{folder / 'task.toml'} is not valid TOML: {error}") from None
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        name = ".".join(map(str, fault["loc"]))
-        cause = (
-            "is not supported"
-            if fault["type"] == "extra_forbidden"
-            else f"cannot be {fault['input']!r:.60}: {fault['msg']}"
-        )
-        raise InputError(f"{folder / 'task.toml'}: {name} {cause}") from None
-    for name in _UNSUPPORTED_FILES:
-        if (folder / name).exists():
-            raise InputError(f"{folder}: {name} is not supported")
-    if config.verifier.environment and config.verifier.environment_mode == "shared":
-        raise InputError(f'{folder}: verifier.environment needs environment_mode = "separate"')
-    if not (config.environment.docker_image or (folder / "environment/Dockerfile").is_file()):
-        raise InputError(f"{folder} has neither environment/Dockerfile nor environment.docker_image")
-    script = folder / "tests/test.sh"
-    if not (config.verifier.environment and config.verifier.environment.docker_image) or script.exists():
-        _read_text(script)
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+    for kind, tables in (("steps", config.steps), ("MCP servers", config.environment.mcp_servers)):
+        if len({table.name for table in tables}) < len(tables):
+            raise InputError(f"{path}: two {kind} have the same name")
+    steps = [
+        _read_step(root, config, table) for table in config.steps or [StepTable.model_construct(name="")]
+    ]
+    check(task := HarborTask(root, config, steps))
+    return Task({"question": steps[0].instruction, "harbor": task}, str(folder))
+
+
+def _read_step(root: Path, config: Config, table: StepTable) -> Step:
+    own = root / "steps" / table.name if table.name else root
+    for folder in (root, own):
+        for name in (f"tests/{COMPOSE_FILE}", "trajectory.json"):
+            if (folder / name).exists():
+                raise InputError(f"{folder}: {name} is not supported")
+    tests = _read_tests(root, own, config, table)
+    if not (instruction := _CANARY.sub("", read_text(own / "instruction.md")).strip()):
+        raise InputError(f"{own / 'instruction.md'} is empty")
+    return Step(
+        name=table.name,
+        instruction=instruction,
+        user=table.agent.user or config.agent.user,
+        timeout_sec=table.agent.timeout_sec or config.agent.timeout_sec,
+        workdir=own / "workdir" if table.name and (own / "workdir").is_dir() else None,
+        healthcheck=table.healthcheck,
+        solution=(own if (own / "solution").is_dir() else root) / "solution",
+        tests=tests,
+        min_rewards=table.min_reward if isinstance(table.min_reward, dict) else {"reward": table.min_reward},
+    )
+
+
+def _read_tests(root: Path, own: Path, config: Config, table: StepTable) -> Tests:
+    inner, outer = table.verifier, config.verifier
+    is_separate = (inner.mode or outer.mode) == "separate"
+    images = (
+        (verifier.environment and verifier.environment.docker_image) or _with_dockerfile(folder / "tests")
+        for verifier, folder in ([(inner, own)] if table.name else []) + [(outer, root)]
+    )
+    image = next(filter(None, images), None) if is_separate else None
+    folders = [folder / "tests" for folder in dict.fromkeys([root, own]) if (folder / "tests").is_dir()]
+    scripts = [folder / "test.sh" for folder in folders if (folder / "test.sh").exists()]
+    if scripts or not image:
+        read_text(script := (scripts or [own / "tests/test.sh"])[-1])
         if b"\r\n" in script.read_bytes():
             raise InputError(f"{script} has Windows line endings, which a shell cannot run")
-    question = _CANARY.sub("", _read_text(folder / "instruction.md")).strip()
-    if not question:
-        raise InputError(f"{folder / 'instruction.md'} is empty")
-    check(task := HarborTask(folder.resolve(), config))
-    return Task({"question": question, "harbor": task}, str(folder))
+    is_bundled = image and (not scripts or any(map(_with_dockerfile, folders)))
+    artifacts = [*config.artifacts, *table.artifacts]
+    return Tests(
+        folders=[] if is_bundled else folders,
+        timeout_sec=(inner if table.name else outer).timeout_sec,  # as in Harbor, a step does not inherit it
+        user=inner.user or outer.user,
+        env=outer.env | inner.env,
+        environment=(inner.environment or outer.environment or config.environment) if is_separate else None,
+        image=image,
+        artifacts=[(entry if isinstance(entry, str) else entry.source).rstrip("/") for entry in artifacts],
+    )
 
 
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        raise InputError(f"{path} is missing") from None
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read {path} as UTF-8 text: {describe(error)}") from error
+def _with_dockerfile(folder: Path) -> Path | None:
+    return folder if (folder / "Dockerfile").is_file() else None
