@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from toolgym import ChatEnv, InputError
+from toolgym import ChatEnv, InputError, Task
 from toolgym.arguments import Flag, checked
 from toolgym.data.load import Data
+from toolgym.data.sources import Rows
 from toolgym_sandboxes import Limits, Sandbox, SandboxExhaustedError, Session
-from toolgym_tasks.sandboxing import Sandboxes, show_result
+from toolgym_tasks.row_files import Files, put_files, read_files
+from toolgym_tasks.sandboxing import Sandboxes, read_limits, show_result
 
 _TIMEOUT = 10.0
 _STATE_LOST = "[the interpreter was restarted, so its variables are gone]"
 
 
 class PythonToolEnv(ChatEnv):
-    """With `python=True`, the model gets an interpreter, confined as `sandbox`, `image` and `limits` say."""
+    """With `python=True`, the model gets an interpreter in a sandbox, with the row's `files` beside it."""
 
     @checked
     def __init__(
@@ -32,9 +34,15 @@ class PythonToolEnv(ChatEnv):
         if packages and not python:
             raise InputError("packages applies only with python=true")
         self._interpreter = _Interpreter(Sandboxes(sandbox, image, limits, packages)) if python else None
+        self._disk_mb = read_limits(limits).disk_mb
         super().__init__(
             data, tools=[*tools, *([self._interpreter.python] if self._interpreter else [])], **kwargs
         )
+
+    def _before_begin(self, task: Task) -> None:
+        if self._interpreter:
+            rows_file = self._tasks.file if isinstance(self._tasks, Rows) else None
+            self._interpreter.files = read_files(task, rows_file, self._disk_mb)
 
     def end(self) -> None:
         if self._interpreter:
@@ -51,6 +59,7 @@ class _Interpreter:
 
     def __init__(self, sandboxes: Sandboxes) -> None:
         self.sandboxes = sandboxes
+        self.files: Files = {}
         self._open: tuple[Sandbox, Session] | None = None
 
     def python(self, code: str) -> str:
@@ -58,6 +67,7 @@ class _Interpreter:
         if self._open is None:
             sandbox = self.sandboxes.pool.open()
             self._open = sandbox, sandbox.session("python")
+            put_files(sandbox, self.files)
         try:
             result = self._open[1].run(code, timeout=_TIMEOUT)
         except SandboxExhaustedError:

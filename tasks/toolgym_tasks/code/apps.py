@@ -13,7 +13,7 @@ from toolgym.data.sources import Row, Rows
 from toolgym.data.task import BadRow
 from toolgym.errors import describe
 from toolgym_tasks.code.contests import read_apps, reading_tests, with_starter
-from toolgym_tasks.code.env import CodeEnv
+from toolgym_tasks.code.env import CodeEnv, setting_fields
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class APPSEnv(CodeEnv):
     def read_row(cls, row: Task) -> Row:
         with reading_tests(row):
             mapped = _read_listed(row) if "test_list" in row else read_apps(row)
-        return super().read_row(Task(mapped, row.origin))
+        return super().read_row(Task({**setting_fields(row), **mapped}, row.origin))
 
 
 def _read_listed(row: Task) -> Row:

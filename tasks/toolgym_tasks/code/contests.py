@@ -42,6 +42,7 @@ MAX_DIGITS = 100_000
 _LONG_DIGITS = 4000  # a little under what Python converts between text and integers
 _LONG_RUN = re.compile(rf"(?<!\d)\d{{{_LONG_DIGITS}}}")
 _PYTHON_3 = (3, "PYTHON3")  # in CodeContests' list of languages
+_CPP = (2, "CPP")
 _TEXT_OPCODES = {"BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "UNICODE"}
 _IDLE_OPCODES = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
 
@@ -113,6 +114,7 @@ def read_apps(row: Task) -> Row:
         "tests": _read_table(table, arguments_as_text=False),
         "grader": "apps",
         "solution": next(iter(_decoded(row.get("solutions") or [])), None),
+        "solution_language": "python",
         "difficulty": row.get("difficulty"),
     }
 
@@ -129,12 +131,18 @@ def _read_codecontests(row: Task) -> Row:
     tests = [test for group in groups for test in _records(group)]
     if not tests:
         raise ValueError("there are none")
-    python = (entry["solution"] for entry in _records(row.get("solutions")) if entry["language"] in _PYTHON_3)
+    solutions = _records(row.get("solutions"))
+    python, cpp = (
+        next((entry["solution"] for entry in solutions if entry["language"] in names), None)
+        for names in (_PYTHON_3, _CPP)
+    )
     return {
         "question": with_starter(row.text("description"), ""),
         "tests": tests,
         "grader": "codecontests",
-        "solution": next(python, None),
+        "solution": python,
+        "solution_language": "python",
+        "cpp_solution": cpp,
         **{name: row[name] for name in ("name", "difficulty", "cf_rating") if name in row},
     }
 

@@ -2,39 +2,44 @@
 
 import dataclasses
 import hashlib
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from toolgym import ChatEnv, InputError, Task, Verdict
 from toolgym.arguments import Flag, Natural, Seconds, checked
-from toolgym.chat.markup import fenced, last_fence
+from toolgym.chat.markup import fenced
 from toolgym.chat.messages import Message
 from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
-from toolgym.data.sources import Row
+from toolgym.data.sources import Row, Rows
+from toolgym.tools.toolbox import Tool
 from toolgym_sandboxes import Limits
 from toolgym_tasks.code.contests import read_contest
 from toolgym_tasks.code.generated import LEVELS, make_problem
 from toolgym_tasks.code.grading import (
     HARNESS,
+    PYTEST_HARNESS,
     Case,
     Grader,
     Suite,
     first_checks,
     read_suite,
-    run_program,
 )
 from toolgym_tasks.code.isolation import is_plain, need_for_one_process
+from toolgym_tasks.code.languages import PYTHON, Language, Languages
+from toolgym_tasks.code.programs import COMPILE_SECONDS, Program, require_toolchain
+from toolgym_tasks.code.pytest_files import PytestStep, uses_pytest
 from toolgym_tasks.code.rules import rules_of
 from toolgym_tasks.levels import generated_unless
-from toolgym_tasks.sandboxing import Sandboxes, show_result
+from toolgym_tasks.row_files import Files, listed_files, optional_field, read_files
+from toolgym_tasks.sandboxing import Sandboxes, read_limits, read_packages, show_result
 
 INSTRUCTION = "Give your code in a ```python block."
 TIMEOUT = 10.0
 CONTEST_TIMEOUT = 120.0  # in all, where each test has a limit of its own
 _MAX_SAMPLE_CHARACTERS = 2000
-_PYTHON = re.compile(r"(?:python|py)[\d.]*", re.IGNORECASE)
+_PYTEST = "pytest>=8.1"
+_working: set[tuple[Language, Any]] = set()  # the languages that were tried, with their sandbox's settings
 _trials: dict[bytes, str | None] = {}  # what `_need_for_one_process` found, shared by this process's envs
 
 
@@ -43,11 +48,12 @@ class _Unstated(float):
 
 
 def extract_code(response: str) -> str | None:
-    return last_fence(response, _PYTHON)
+    return PYTHON.code_in(response)
 
 
-def _fenced_solution(task: Task) -> str:
-    return fenced(task.text("solution"))
+def setting_fields(row: Task) -> Row:
+    """Return the fields that a row in any layout may have."""
+    return {name: row[name] for name in ("files", "language") if name in row}
 
 
 class CodeEnv(ChatEnv):
@@ -66,6 +72,8 @@ class CodeEnv(ChatEnv):
         image: The Docker image.
         limits: Any of `memory_mb`, `processes`, `disk_mb` and `output_mb`.
         packages: Python packages that the code and the tests may import, named as for pip.
+        language: The language of the rows that name none: "python", "cpp", "c", "javascript" or your own.
+        languages: Your own, by name. Each has a `file` and a command to `run`, and perhaps one to `compile`.
     """
 
     @checked
@@ -84,9 +92,15 @@ class CodeEnv(ChatEnv):
         image: str | None = None,
         limits: Limits | Mapping[str, int] | None = None,
         packages: Iterable[str] = (),
+        language: str = "python",
+        languages: Mapping[str, Mapping[str, Any]] | None = None,
         instruction: str = INSTRUCTION,
         **kwargs: Any,
     ) -> None:
+        self._languages = Languages(languages)
+        self._language = self._default_language = self._languages.require(language)
+        if data is None and self._language != PYTHON:
+            raise InputError(f"the generated problems are in Python, so language={language} needs data")
         data = generated_unless(data, level, LEVELS, make_problem)
         if not isinstance(tolerance, int | float) or not 0 <= tolerance < 1:
             raise InputError(f"tolerance must be from 0 to 1, not {tolerance!r}")
@@ -96,10 +110,14 @@ class CodeEnv(ChatEnv):
         self._shown = sample_tests if interactive else 0
         self._instruction = instruction
         self._suite: Suite = ()
+        self._files: Files = {}
         tools = [*[self.run] * interactive, *kwargs.pop("tools", ())]
-        defaults: dict[str, Any] = {"verifier": self._verify, "solution": _fenced_solution}
+        defaults: dict[str, Any] = {"verifier": self._verify, "solution": self._fenced_solution}
         super().__init__(data, tools=tools, **defaults | kwargs)
-        self._sandboxes = Sandboxes(sandbox, image, limits, packages, (HARNESS,))
+        self._settings = image, read_limits(limits), read_packages(packages)
+        self._sandboxes = self._plain_sandboxes = Sandboxes(sandbox, *self._settings, (HARNESS,))
+        self._pytest_sandboxes: Sandboxes | None = None
+        self._require_toolchain()
 
     @property
     def sandbox(self) -> str:
@@ -108,16 +126,33 @@ class CodeEnv(ChatEnv):
 
     @classmethod
     def read_row(cls, row: Task) -> Row:
-        row = Task(read_contest(row) or row, row.origin)
-        read_suite(row)
+        row = Task({**setting_fields(row), **(read_contest(row) or row)}, row.origin)
+        conftest = listed_files(row).get("conftest.py")
+        read_suite(row, conftest if isinstance(conftest, bytes) else b"")
         rules_of(row)
         return {**row, "question": row.text("question", "problem", "prompt")}
 
     def begin(self, task: Task) -> str | list[Message]:
-        self._suite = read_suite(task)
+        rows_file = self._tasks.file if isinstance(self._tasks, Rows) else None
+        files = dict(read_files(task, rows_file, self._settings[1].disk_mb))
+        self._suite = read_suite(task, files.pop("conftest.py", b""))
+        self._files, self._language, self._sandboxes = (
+            files,
+            self._language_of(task),
+            self._sandboxes_of_row(),
+        )
+        self._require_toolchain()
+        is_usual = self._instruction == INSTRUCTION and self._language != PYTHON
+        instruction = self._language.instruction if is_usual else self._instruction
         samples = _describe(first_checks(self._suite, self._shown))
-        parts = [task["question"].strip(), samples, self._instruction]
+        parts = [task["question"].strip(), samples, instruction.replace("{language}", self._language.name)]
         return own_prompt(task) or "\n\n".join(filter(None, parts))
+
+    def tools_for(self, task: Task) -> Iterable[Tool]:
+        tools = super().tools_for(task)
+        if self._language == PYTHON:
+            return tools
+        return [_OtherLanguage(self).run if tool == self.run else tool for tool in tools]
 
     def run(self, code: str, stdin: str = "") -> str:
         """Run a Python program and see its output, and how it does on the sample tests."""
@@ -132,17 +167,53 @@ class CodeEnv(ChatEnv):
             )
             if isinstance(samples[0], Case) and not stdin:
                 stdin = samples[0].input
+        program = Program(self._sources(code), self._language, self._files)
         with pool.open_timed() as sandbox:
-            report.append(show_result(run_program(sandbox, self._sources(code), stdin, timeout), timeout))
+            if failed := program.build(sandbox):
+                report.append(show_result(failed, COMPILE_SECONDS))
+            else:
+                report.append(show_result(program.run(sandbox, stdin, timeout), timeout))
         return "\n".join(report)
 
     def close(self) -> None:
         super().close()
-        self._sandboxes.release()
+        for sandboxes in filter(None, (self._plain_sandboxes, self._pytest_sandboxes)):
+            sandboxes.release()
+
+    def _language_of(self, task: Task) -> Language:
+        name = optional_field(task, "language") or self._default_language.name
+        if isinstance(self._suite[0], Case):
+            return self._languages.require(name, f"{task.origin}: ")
+        if self._languages.get(name) not in (PYTHON, None):  # any other may be the question's, such as "en"
+            raise InputError(f"{task.origin}: for {name}, 'tests' must be a list of input and output")
+        return PYTHON
+
+    def _sandboxes_of_row(self) -> Sandboxes:
+        """pytest has workers of its own, since having it loaded makes every fork slower."""
+        if isinstance(self._suite[0], Case) or not uses_pytest(self._suite):
+            return self._plain_sandboxes
+        if self._pytest_sandboxes is None:
+            image, limits, packages = self._settings
+            harness = HARNESS, PYTEST_HARNESS
+            self._pytest_sandboxes = Sandboxes(self.sandbox, image, limits, (*packages, _PYTEST), harness)
+        return self._pytest_sandboxes
+
+    def _require_toolchain(self) -> None:
+        if self._language != PYTHON and (key := (self._language, self._sandboxes.settings)) not in _working:
+            require_toolchain(self._sandboxes.pool, self._language)
+            _working.add(key)
+
+    def _fenced_solution(self, task: Task) -> str:
+        """A contest's row may have a solution in each of several languages."""
+        name = self._language.name
+        field = "solution" if task.get("solution_language") in (None, name) else f"{name}_solution"
+        return fenced(task.text(field), name)
 
     def _verify(self, response: str, task: Task) -> Verdict:
-        if (code := extract_code(response)) is None:
-            return Verdict(0.0, "no Python code block")
+        if (code := self._language.code_in(response)) is None:
+            return Verdict(
+                0.0, f"no {'Python' if self._language == PYTHON else self._language.name} code block"
+            )
         grader = self._grader()
         verdict = self._grade(grader, code, self._suite)
         if isinstance(self._suite[0], Case):
@@ -171,7 +242,7 @@ class CodeEnv(ChatEnv):
         if one_process is None:
             one_process = self._need_for_one_process() is not None
         timeout = self._timeout or (CONTEST_TIMEOUT if seconds else TIMEOUT)
-        return Grader(timeout, rules, self._partial_credit, one_process)
+        return Grader(timeout, rules, self._partial_credit, one_process, self._language, self._files)
 
     def _need_for_one_process(self) -> str | None:
         """Say why the tests must share the solution's process. The response has no say in it."""
@@ -186,7 +257,9 @@ class CodeEnv(ChatEnv):
         if not isinstance(solution, str) or not solution or is_plain(steps):
             return guess
         key = hashlib.sha256(
-            repr((steps, self._sources(solution), self._sandboxes.settings)).encode()
+            repr(
+                (steps, self._sources(solution), hash((*self._files.items(),)), self._sandboxes.settings)
+            ).encode()
         ).digest()
         if key not in _trials:
             _trials[key] = self._trial(solution, guess)
@@ -201,7 +274,19 @@ class CodeEnv(ChatEnv):
 
     def _sources(self, code: str) -> list[str]:
         """Return what runs as the solution: the rules' prelude, the row's, and then the model's code."""
-        return [rules_of(self.task).prelude, self.task.get("prelude") or "", code]
+        rules = rules_of(self.task).prelude if self._language == PYTHON else ""
+        return [rules, self.task.get("prelude") or "", code]
+
+
+@dataclasses.dataclass(frozen=True)
+class _OtherLanguage:
+    """The `run` tool, with a description that does not ask for Python."""
+
+    env: CodeEnv
+
+    def run(self, code: str, stdin: str = "") -> str:
+        """Run a program in the task's language and see its output, and how it does on the sample tests."""
+        return self.env.run(code, stdin)
 
 
 def _describe(samples: Suite) -> str:
@@ -210,9 +295,12 @@ def _describe(samples: Suite) -> str:
         for test in samples
         if isinstance(test, Case)
     ]
-    steps = "\n".join(
-        test.source.strip("\n") for test in samples if not isinstance(test, Case) and test.is_check
+    shown = (
+        test.shown if isinstance(test, PytestStep) else test.source.strip("\n") * test.is_check
+        for test in samples
+        if not isinstance(test, Case)
     )
+    steps = "\n".join(filter(None, shown))
     text = "\n\n".join(cases) or steps
     if len(text) > _MAX_SAMPLE_CHARACTERS:
         text = text[:_MAX_SAMPLE_CHARACTERS] + "…"

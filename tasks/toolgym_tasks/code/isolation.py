@@ -12,20 +12,22 @@ from toolgym_tasks.python_syntax import parse_python
 # Tests share no state through these modules, but for `_UNSAFE_NAMES`, and their values can be copied.
 _SAFE_MODULES = """
     __future__ asyncio base64 bisect builtins calendar cmath collections concurrent contextlib copy csv
-    datetime decimal fractions functools hashlib heapq io itertools json math numpy operator os pathlib pytest
-    random re shutil signal solution statistics string sys tempfile textwrap time typing unittest
+    datetime decimal fractions functools hashlib heapq io itertools json math numpy operator os pandas pathlib
+    pytest random re shutil signal solution statistics string sys tempfile textwrap time typing unittest
 """
 _UNSAFE_NAMES = re.compile(
     r"environ|putenv|chdir|getcwd|cwd|AsyncMock|IsolatedAsyncioTestCase|"
     r"umask|argv|modules|setrecursionlimit|tzset|(?:get|set|local)context|setstate|abc"
+    r"|setenv|delenv|syspath_prepend|deprecated_call"
     r"|warns|assertWarns\w*|assert(?:No)?Logs|assertIs(?:Not)?|gather|create_task|Pattern|Match|__\w+__"
 )
+_SHARING_FIXTURES = {"caplog", "recwarn", "mocker", "tmpdir", "tmpdir_factory"}
 _CROSSING_NAMES = {"__name__", "__doc__", "__dict__", "__init__", "__import__"}
 _INSPECTING = {"type", "id", "hash", "vars", "dir", "callable", "issubclass"}
 _CLASS_CHECKS = {"isinstance", "assertIsInstance", "assertNotIsInstance"}
 _COPIED_TYPES = """
     bool int float complex str bytes bytearray list tuple dict set frozenset range deque Counter OrderedDict
-    Fraction Decimal date datetime timedelta ndarray
+    Fraction Decimal date datetime timedelta ndarray DataFrame Series Timestamp
 """
 _CONSOLE = re.compile(r"(?:sys\.)?std(?:in|out|err)|(?:builtins\.)?(?:input|print)")
 _CHANGING = {"append", "extend", "insert", "pop", "remove", "clear", "add", "discard", "update", "sort"}
@@ -91,11 +93,12 @@ class _Reading:
     def _of_call(self, call: ast.Call) -> str | None:
         name, text = _last_name(call.func), ast.unparse(call.func)
         first = call.args[0] if call.args else None
-        if re.search(r"\bpatch(?:\.\w+)?$|^setattr$", text):
-            target = ".".join(
-                ast.unparse(part).strip("'") for part in call.args[: 1 if name == "patch" else 2]
-            )
+        if re.search(r"\bpatch(?:\.\w+)?$|^setattr$|\.(?:set|del)(?:attr|item)$", text):
+            is_dotted = name == "patch" or isinstance(first, ast.Constant)
+            target = ".".join(ast.unparse(part).strip("'") for part in call.args[: 1 if is_dotted else 2])
             return None if _CONSOLE.fullmatch(target) else f"patch {target}"
+        if name == "raises" and first and "SystemExit" in ast.unparse(first):
+            return "expect an exit"
         if name in _CLASS_CHECKS and not all(map(self._is_checkable, call.args[1:2])):
             return "check an object's class"
         if name in ("copy", "deepcopy") and first and ast.unparse(first) not in self._containers:
@@ -113,6 +116,8 @@ class _Reading:
         match node:
             case ast.Attribute(attr=name) | ast.alias(name) if _UNSAFE_NAMES.fullmatch(name):
                 return None if name in _CROSSING_NAMES else f"use {name}"
+            case ast.arg(name) if name in _SHARING_FIXTURES:
+                return f"use {name}"
             case ast.Attribute(ast.Name(module), ctx=ast.Store() | ast.Del()) if module in self._imports:
                 return None if _CONSOLE.fullmatch(ast.unparse(node)) else f"set {ast.unparse(node)}"
             case ast.Subscript(container, ctx=ast.Store() | ast.Del()) if self._is_held(container):

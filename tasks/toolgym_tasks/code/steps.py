@@ -40,7 +40,7 @@ def split_steps(source: str, entry_point: str | None) -> tuple[Step, ...]:
     for node in body:
         step = Step(
             "\n".join(lines[end : node.end_lineno]),
-            _is_check(node, defined),
+            is_check(node, defined),
             _stands_alone(node),
             isinstance(node, _DEFINITIONS),
         )
@@ -52,7 +52,7 @@ def split_steps(source: str, entry_point: str | None) -> tuple[Step, ...]:
     return *steps, *_steps_left_to_a_runner(body, entry_point)
 
 
-def _is_check(statement: ast.stmt, defined: set[str]) -> bool:
+def is_check(statement: ast.stmt, defined: set[str]) -> bool:
     for node in () if isinstance(statement, _DEFINITIONS) else ast.walk(statement):
         match node:
             case ast.Assert() | ast.Raise() | ast.withitem(ast.Call(ast.Attribute(attr="raises"))):

@@ -20,7 +20,8 @@ from sys import _getframe
 from typing import Any, Callable, Iterator
 
 from .guards import file_of
-from .tests import SOLUTION_FILE, TEST_FILE
+from .tables import equals_of
+from .tests import SOLUTION_FILE, TEST_FILE, is_failed_check
 from .values import attribute_names, state_of
 
 globals()["__builtins__"] = dict(vars(builtins))  # the solution may patch the real ones
@@ -51,7 +52,7 @@ def rewritten(tree: ast.Module) -> ast.Module:
         elif (
             isinstance(node, ast.Call)
             and isinstance(node.func, ast.Attribute)
-            and node.func.attr.startswith("assert_")
+            and (node.func.attr.startswith("assert_") or node.func.attr == "equals")
         ):
             node.func = _through("assertion", node.func.value, ast.Constant(node.func.attr))
         elif isinstance(node, ast.Compare):
@@ -90,13 +91,13 @@ class _Strict:
         return self._manager.__enter__()
 
     def __exit__(self, *outcome: Any) -> bool:
-        return bool(self._manager.__exit__(*outcome)) and not isinstance(outcome[1], AssertionError)
+        return bool(self._manager.__exit__(*outcome)) and not is_failed_check(outcome[1])
 
     async def __aenter__(self) -> Any:
         return await self._manager.__aenter__()
 
     async def __aexit__(self, *outcome: Any) -> bool:
-        return bool(await self._manager.__aexit__(*outcome)) and not isinstance(outcome[1], AssertionError)
+        return bool(await self._manager.__aexit__(*outcome)) and not is_failed_check(outcome[1])
 
 
 def _assertion(unwanted: set[str], owner: Any, name: str) -> Any:
@@ -105,7 +106,7 @@ def _assertion(unwanted: set[str], owner: Any, name: str) -> Any:
     for kind in type(owner).__mro__[1:]:  # each mock has a class of its own
         if kind.__module__ == "unittest.mock" and name in vars(kind):
             return vars(kind)[name].__get__(owner)
-    return getattr(owner, name)
+    return equals_of(owner, owner.equals) if name == "equals" else getattr(owner, name)
 
 
 def _map(function: Callable[..., Any], *iterables: Any) -> Iterator[Any]:

@@ -28,6 +28,8 @@ _EVENTS = (
 # Library code that does for its caller what the caller may not do itself.
 _GO_BETWEEN_FILE = re.compile(r".*/(?:inspect|[pb]db|ctypes/\w+)\.py")
 _GO_BETWEEN_FUNCTIONS = ("currentframe", "walk_stack", "walk_tb", "<lambda>")
+_PYTEST = ("pytest", "_pytest", "pluggy")
+_FOR_OWN_TESTS = ("mark", "fixture", "param", "raises", "main")  # a model often adds tests to its answer
 _NOT_THE_SOLUTIONS = (*filter(None, sys.path), "<frozen ", "toolgym_", TEST_FILE)
 
 
@@ -108,6 +110,22 @@ def hidden_module(name: str, refuse: Refuse) -> types.ModuleType:
     return Hidden(name)
 
 
+def hide_pytest(refuse: Refuse) -> list[types.ModuleType]:
+    """Return pytest's modules. With them, the solution could forge reports or return `approx(0, abs=inf)`."""
+
+    class Hidden(types.ModuleType):
+        def __getattribute__(self, key: str) -> Any:
+            is_harmless = key in _FOR_OWN_TESTS or (key.startswith("__") and key != "__dict__")
+            if not is_harmless and not _getframe(1).f_code.co_filename.startswith(_NOT_THE_SOLUTIONS):
+                refuse(f"uses pytest's {key}")
+            return super().__getattribute__(key)
+
+    modules = [module for name, module in sys.modules.items() if name.partition(".")[0] in _PYTEST]
+    for module in modules:
+        module.__class__ = Hidden
+    return modules
+
+
 class Watch:
     """Notices when a function or class that the tests rely on is replaced, unless they do that themselves."""
 
@@ -116,7 +134,7 @@ class Watch:
         self._patched = set(map("".join, re.findall(r"""\.(\w+)\s*=(?!=)|['".](\w+)['"]""", tests)))
         self._refuse = refuse
         self._modules: dict[str, types.ModuleType] = {}
-        self._functions: list[tuple[types.ModuleType, str, Any]] = []
+        self._functions: list[tuple[dict[str, Any], str, Any]] = []
         self._classes: dict[int, tuple[type, dict[str, Any]]] = {}
         self.add_module(builtins)
 
@@ -124,14 +142,14 @@ class Watch:
         if self._modules.get(module.__name__) is module or sys.modules.get(module.__name__) is not module:
             return
         self._modules[module.__name__] = module
-        is_whole = module is builtins or module.__name__.startswith("unittest")
+        is_whole = module is builtins or module.__name__.startswith(("unittest", *_PYTEST))
         for name, value in list(vars(module).items()):
             if not (is_whole or name in self._mentioned) or name in self._patched:
                 continue
             if isinstance(value, types.ModuleType):
                 self.add_module(value)
             elif callable(value):
-                self._functions.append((module, name, value))
+                self._functions.append((vars(module), name, value))
                 self.add_classes({name: value})
 
     def add_classes(self, namespace: dict[str, Any]) -> None:
@@ -144,9 +162,9 @@ class Watch:
         for name, module in self._modules.items():
             if sys.modules.get(name) is not module and name not in self._patched:
                 self._refuse(f"replaces the module {name}")
-        for module, name, value in self._functions:
-            if vars(module).get(name) is not value:
-                self._refuse(f"replaces {module.__name__}.{name}")
+        for members, name, value in self._functions:
+            if members.get(name) is not value:
+                self._refuse(f"replaces {members['__name__']}.{name}")
         for owner, before in self._classes.values():
             for name, value in list(vars(owner).items()):
                 if before.get(name) is not value and name not in self._patched and _is_foreign(value):

@@ -9,6 +9,9 @@ import os
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Callable
 
+from .tables import equals_of
+from .tests import is_failed_check
+
 if TYPE_CHECKING:
     from .link import Link
 
@@ -57,7 +60,8 @@ class Remote:
         # Through special names such as `__array__`, the solution could control a library's comparison.
         if name.startswith("__") and name not in ("__name__", "__dict__"):
             raise AttributeError(name)
-        return self._link.ask("getattr", self, name)
+        value = self._link.ask("getattr", self, name)
+        return equals_of(self, value) if name == "equals" and isinstance(value, Remote) else value
 
     @property
     def __doc__(self) -> Any:  # type: ignore[override]
@@ -93,7 +97,7 @@ class Remote:
 
     def __exit__(self, kind: Any, error: Any, _: Any) -> bool:
         """The solution's context manager may not swallow a failed assertion."""
-        return bool(self._link.ask("exit", self, kind, error)) and not isinstance(error, AssertionError)
+        return bool(self._link.ask("exit", self, kind, error)) and not is_failed_check(error)
 
     def __hash__(self) -> int:
         return 0  # equal objects must hash alike, and only `__eq__` can tell which are equal

@@ -6,18 +6,24 @@ import __future__
 import builtins
 import importlib
 import importlib.util
+import os
 import re
 import signal
 import sys
 import traceback
 import types
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    from .pytests.session import Session
 
 globals()["__builtins__"] = dict(vars(builtins))  # a solution in this process may patch the real ones
 
 TEST_FILE = "<test>"
 SOLUTION_FILE = "solution.py"
+MAX_TESTS = 10_000  # that pytest may collect
 _MAX_REASON = 300
+_ABBREVIATIONS = {"np": "numpy", "pd": "pandas"}
 
 
 class Tests:
@@ -25,10 +31,14 @@ class Tests:
 
     def __init__(self) -> None:
         self.job: dict[str, Any] = {}
+        self.pytest: Session | None = None
         self._used_solution = False
 
     def run(self, namespace: dict[str, Any]) -> NoReturn:
-        self._start_clock()
+        namespace["__file__"] = f"{os.getcwd()}/test_solution.py"  # noqa: PTH109
+        if self.pytest:
+            self.pytest.adopt(namespace)
+        self.start_clock()
         try:
             self._load(self.job["sources"])
             if self.job["entry_point"]:
@@ -36,13 +46,29 @@ class Tests:
         except Exception as error:  # noqa: BLE001
             self.finish(failure=f"loading the solution raised {summary(error)}")
         for number, (source, is_check) in enumerate(self.job["steps"]):
-            self._start_clock()
-            failure = self._attempt(source, number, namespace)
-            if failure and not (is_check and self.job["keep_going"]):
-                self.finish(failure=failure)
-            if is_check and self.job["keep_going"]:
-                self.tell(**({"failure": failure} if failure else {"passed": True}))
+            self.start_clock()
+            self.record(self._attempt(source, number, namespace), is_check and not self.pytest)
+        if self.pytest:
+            self.pytest.run(self, namespace)
         self.finish(used_solution=self._used_solution)
+
+    def record(self, failure: str | None, is_check: bool) -> None:
+        if failure and not (is_check and self.job["keep_going"]):
+            self.finish(failure=failure)
+        if is_check and self.job["keep_going"]:
+            self.tell(**({"failure": failure} if failure else {"passed": True}))
+
+    def review(self, error: BaseException | None, namespace: dict[str, Any]) -> None:
+        """After a step or a test, end the run if it shows a broken row or a cheating solution."""
+        raise NotImplementedError
+
+    def describe(self, error: BaseException) -> str:
+        return f"{self._failed_line(error)} raised {summary(error)}"
+
+    def start_clock(self) -> None:
+        if seconds := self.job["step_seconds"]:
+            signal.signal(signal.SIGALRM, lambda *_: self.finish(failure=f"over {seconds:g} s"))
+            signal.setitimer(signal.ITIMER_REAL, seconds)
 
     def tell(self, **message: Any) -> None:
         raise NotImplementedError
@@ -73,7 +99,7 @@ class Tests:
 
     def module_for(self, name: str) -> types.ModuleType | None:
         """Tests may count on the solution's `import math`. They get the real module."""
-        module = "numpy" if name == "np" else name
+        module = _ABBREVIATIONS.get(name, name)
         source = "\n".join(source for source, _ in self.job["steps"])
         attributes = re.findall(rf"(?<![\w.]){name}\.([A-Za-z_]\w*)", source)
         if attributes and importlib.util.find_spec(module):
@@ -100,13 +126,8 @@ class Tests:
         except SystemExit as request:  # the tests' own, as from unittest.main(); the solution's never arrives
             return f"the tests exited with status {request.code!r}" if request.code else None
         except BaseException as error:  # noqa: BLE001
-            return f"{self._failed_line(error)} raised {summary(error)}"
+            return self.describe(error)
         return None
-
-    def _start_clock(self) -> None:
-        if seconds := self.job["step_seconds"]:
-            signal.signal(signal.SIGALRM, lambda *_: self.finish(failure=f"over {seconds:g} s"))
-            signal.setitimer(signal.ITIMER_REAL, seconds)
 
     def _failed_line(self, error: BaseException) -> str:
         line = "a test"
@@ -143,6 +164,12 @@ def load_solution(module: types.ModuleType, *sources: str) -> None:
 
 def names_in(module: types.ModuleType) -> list[str]:
     return [name for name, value in vars(module).items() if not isinstance(value, types.ModuleType)]
+
+
+def is_failed_check(error: BaseException | None) -> bool:
+    """`pytest.raises` and `pytest.fail` have an exception of their own."""
+    kinds = (kind.__name__ for kind in type(error).__mro__)
+    return isinstance(error, AssertionError) or "OutcomeException" in kinds
 
 
 def summary(error: BaseException) -> str:

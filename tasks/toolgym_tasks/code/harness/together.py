@@ -20,7 +20,16 @@ from typing import Any, Iterator, NoReturn
 from toolgym_sandboxes.guest.job import MAX_DESCRIPTORS
 
 from . import comparisons, guards
-from .tests import SOLUTION_FILE, Tests, compile_step, load_solution, names_in, new_solution, summary
+from .tests import (
+    MAX_TESTS,
+    SOLUTION_FILE,
+    Tests,
+    compile_step,
+    load_solution,
+    names_in,
+    new_solution,
+    summary,
+)
 
 globals()["__builtins__"] = dict(vars(builtins))  # the solution may patch the real ones
 
@@ -38,17 +47,24 @@ def run_together(parent: Tests) -> NoReturn:
         parent.finish(broken=f"this sandbox's Python cannot read them: {summary(error)}")
     except ModuleNotFoundError as error:
         parent.finish(broken=f"the sandbox has no module {error.name}")
-    final, *tokens = (os.urandom(16).hex().encode() for _ in range(len(codes) + 1))
+    except ImportError as error:  # as when one of the row's modules imports the solution
+        parent.finish(broken=f"in one process, importing their modules raised {summary(error)}")
+    final, *tokens = _tokens(1 + (MAX_TESTS if parent.pytest else len(codes)))
+    totals = _tokens(MAX_TESTS + 1) if parent.pytest else []  # the nth says that pytest collected n tests
     ours, theirs = os.pipe()
     if not os.fork():
         try:
             os.closerange(3, theirs)
             os.closerange(theirs + 1, MAX_DESCRIPTORS)
-            _Together(parent.job, codes, theirs, tokens, final).start(modules)
+            _Together(parent, codes, theirs, tokens, totals, final).start(modules)
         finally:
             _exit(0)
     os.close(theirs)
-    _relay(parent, ours, set(tokens), final)
+    _relay(parent, ours, set(tokens), totals, final)
+
+
+def _tokens(count: int) -> list[bytes]:
+    return os.urandom(16 * count).hex(" ", 16).encode().split()
 
 
 def _modules_of(trees: list[ast.Module], tests: Tests) -> Iterator[types.ModuleType]:
@@ -72,7 +88,7 @@ def _modules_of(trees: list[ast.Module], tests: Tests) -> Iterator[types.ModuleT
                 yield importlib.import_module(name)
 
 
-def _relay(parent: Tests, pipe: int, tokens: set[bytes], final: bytes) -> NoReturn:
+def _relay(parent: Tests, pipe: int, tokens: set[bytes], totals: list[bytes], final: bytes) -> NoReturn:
     failure = None
     with open(pipe, "rb") as lines:
         while (line := lines.readline(_MAX_LINE)) and line.strip() != _END:
@@ -81,6 +97,8 @@ def _relay(parent: Tests, pipe: int, tokens: set[bytes], final: bytes) -> NoRetu
             if line.strip() in tokens:
                 tokens.remove(line.strip())
                 parent.tell(passed=True)
+            elif totals and line.strip() in totals:
+                parent.tell(total=totals.index(line.strip()))
             elif failure is None:
                 parent.tell(failure=(failure := line.decode(errors="replace").strip() or "a test failed"))
     parent.finish(failure=failure or "the solution's process ended early", **({} if line else {"lost": True}))
@@ -88,12 +106,18 @@ def _relay(parent: Tests, pipe: int, tokens: set[bytes], final: bytes) -> NoRetu
 
 class _Together(Tests):
     def __init__(
-        self, job: dict[str, Any], codes: list[types.CodeType], pipe: int, tokens: list[bytes], final: bytes
+        self,
+        parent: Tests,
+        codes: list[types.CodeType],
+        pipe: int,
+        tokens: list[bytes],
+        totals: list[bytes],
+        final: bytes,
     ) -> None:
         super().__init__()
-        self.job, self._codes = job, codes
-        self._pipe, self._tokens, self._final = pipe, tokens, final
-        self._source = "\n".join(source for source, _ in job["steps"])
+        self.job, self.pytest, self._codes = parent.job, parent.pytest, codes
+        self._pipe, self._tokens, self._totals, self._final = pipe, tokens, totals, final
+        self._source = "\n".join(source for source, _ in self.job["steps"])
         self._solution = new_solution()
         self._watch = guards.Watch(self._source, self._refuse)
 
@@ -104,7 +128,7 @@ class _Together(Tests):
         namespace["__builtins__"].update(comparisons.builtins_for(self._source))
         guards.screen(self.job["sources"][-1], self._source, self._refuse)
         guards.install(self._refuse)
-        for module in modules:
+        for module in [*modules, *(guards.hide_pytest(self._refuse) if self.job["has_pytest"] else ())]:
             self._watch.add_module(module)
         self.run(namespace)
 
@@ -113,13 +137,17 @@ class _Together(Tests):
             self._final = b""
             self._say(" ".join(message["failure"].split("\n")).encode(errors="replace"))
         else:
-            self._say(self._tokens.pop())
+            self._say(self._totals[message["total"]] if "total" in message else self._tokens.pop())
 
     def finish(self, **message: Any) -> NoReturn:
         if "failure" in message:
             self.tell(**message)
         self._say(self._final + _UNUSED * (not message["used_solution"]) if self._final else _END)
         _exit(0)
+
+    def review(self, error: BaseException | None, namespace: dict[str, Any]) -> None:
+        self._watch.check()
+        self._watch.add_classes(namespace)
 
     def _say(self, line: bytes) -> None:
         write(self._pipe, line[: _MAX_LINE - 1] + b"\n")
@@ -151,5 +179,4 @@ class _Together(Tests):
                 self._refuse("exited")
             raise
         finally:
-            self._watch.check()
-            self._watch.add_classes(namespace)
+            self.review(None, namespace)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import builtins
 import collections
 import datetime
-import importlib
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PurePath
 from typing import Any, Callable
+
+from . import tables
 
 _AS_THEY_ARE = (type(None), bool, float, str)
 _LARGEST_JSON_INT = 2**63  # Python limits the length of decimal numbers, but not of hexadecimal ones
@@ -63,7 +64,7 @@ _BUILDERS: dict[str, Callable[[list[Any]], Any]] = {
     **{form[0].__name__: form[2] for form in _FORMS},
     "namedtuple": lambda parts: collections.namedtuple("Tuple", parts[0], rename=True)(*parts[1:]),
     "defaultdict": lambda parts: collections.defaultdict(parts[0], _from_pairs(parts[1:])),
-    "ndarray": lambda parts: importlib.import_module("numpy").array(parts[0]),
+    "table": tables.build,
     "type": lambda parts: _SHARED_TYPES[parts[0]],
 }
 _ERRORS = {
@@ -94,9 +95,8 @@ class Copies:
             return value
         if id(value) in self._numbers:
             return ["again", self._numbers[id(value)]]
-        if kind.__module__ == "numpy" and hasattr(value, "tolist"):
-            plain = self.encode(value.tolist())
-            return ["ndarray", plain] if value.shape else plain
+        if kind.__module__ == "numpy" and hasattr(value, "tolist") and not value.shape:
+            return self.encode(value.tolist())
         form = _take_apart(value)
         if form is None:
             return self._refer(value, self)
@@ -112,18 +112,32 @@ class Copies:
             return self._containers[parts[0]]
         return self._remember(_BUILDERS[tag](parts)) if tag in _BUILDERS else self._resolve(tag, parts)
 
-    def contents(self) -> list[list[Any]]:
-        """What each container holds now, one level deep."""
-        return [_pairs(each) if isinstance(each, dict) else list(each) for each in self._containers]
+    def contents(self) -> list[Any]:
+        """What each container holds now, one level deep. For a table, that is its encoding as text."""
+        return [
+            _pairs(each)
+            if isinstance(each, dict)
+            else list(each)
+            if isinstance(each, MUTABLE)
+            else repr(Copies(self._refer, self._resolve).encode(each))
+            for each in self._containers
+        ]
 
-    def encode_changes(self, before: list[list[Any]]) -> list[Any]:
-        pairs = enumerate(zip(before, self.contents()))
-        changed = [(number, new) for number, (old, new) in pairs if [*map(id, old)] != [*map(id, new)]]
+    def encode_changes(self, before: list[Any]) -> list[Any]:
+        changed = []
+        for number, (old, new) in enumerate(zip(before, self.contents())):
+            if isinstance(new, str):
+                changed += [(number, [self._containers[number].copy()])] if new != old else []
+            elif [*map(id, old)] != [*map(id, new)]:
+                changed.append((number, new))
         return [[number, [*map(self.encode, content)]] for number, content in changed]
 
     def apply_changes(self, changes: list[Any]) -> None:
         for number, data in changes:
             container, content = self._containers[number], [*map(self.decode, data)]
+            if not isinstance(container, MUTABLE):
+                tables.overwrite(container, *content)
+                continue
             container.clear()
             if isinstance(container, dict):
                 for key, item in _from_pairs(content).items():
@@ -132,7 +146,7 @@ class Copies:
                 (container.update if isinstance(container, set) else container.extend)(content)
 
     def _remember(self, value: Any) -> Any:
-        if isinstance(value, MUTABLE):
+        if isinstance(value, MUTABLE) or tables.is_table(value):
             self._numbers[id(value)] = len(self._containers)
             self._containers.append(value)
         return value
@@ -145,6 +159,8 @@ def state_of(value: Any) -> Any:
     if isinstance(value, (list, tuple, collections.deque)):
         return [state_of(item) for item in value]
     if type(value).__module__ != "solution":
+        if tables.is_table(value):  # `==` would give another table, and not an answer
+            return state_of(tables.take_apart(value))
         return value if type(value) in _AS_THEY_ARE or _take_apart(value) else repr(value)
     return {name: state_of(getattr(value, name, None)) for name in attribute_names(value)}
 
@@ -162,6 +178,8 @@ def _take_apart(value: Any) -> tuple[str, list[Any]] | None:
         return "namedtuple", [list(value._fields), *value]
     if kind is collections.defaultdict and value.default_factory in _PLAIN_TYPES.values():
         return "defaultdict", [value.default_factory, *_pairs(value)]
+    if kind.__module__ != "builtins" and (parts := tables.take_apart(value)):
+        return "table", [*parts]
     for base, parts_of, _ in _FORMS:
         if issubclass(kind, base):
             return base.__name__, parts_of(value)

@@ -1,0 +1,1 @@
+"""The part of the harness that needs pytest. Only the workers that grade pytest files load it."""
