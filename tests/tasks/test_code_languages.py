@@ -7,7 +7,7 @@ import gymnasium as gym
 import pytest
 
 from support import call
-from toolgym import InputError
+from toolgym import InputError, audit
 from toolgym.chat.markup import fenced
 
 CASES = [{"input": f"{a} {b}\n", "output": f"{a + b}\n"} for a, b in [(1, 2), (5, 5), (345, 55)]]
@@ -70,6 +70,10 @@ def test_a_failure_scores_0_with_its_reason(compilers, language, code, reason):
     assert reason in found
 
 
+def test_a_language_column_may_be_about_the_question(local):
+    assert grade("python", SOLUTIONS["python"], {"language": "en-GB"})[0] == 1
+
+
 def test_cpp_may_recurse_deeply(compilers):
     code = """#include <cstdio>
     int depth(int n) { volatile char frame[100] = {}; return n ? depth(n - 1) + 1 + frame[n % 9] : 0; }
@@ -108,7 +112,9 @@ def test_a_contests_row_gives_the_solution_in_the_language(compilers):
         ("python", {"language": "cpp", "tests": "assert f()"}, {}, "list of input and output"),
         ("cpp", {}, {"languages": {"cpp": {"compile": "absent++ main.cpp"}}}, r"it has no absent\+\+"),
         ("cpp", {}, {"languages": {"cpp": {"compile": "g++ --absent main.cpp"}}}, "cannot run cpp.*--absent"),
-        ("js", {}, {"limits": {"memory_mb": 24}}, "cannot run javascript"),
+        pytest.param(
+            "js", {}, {"limits": {"memory_mb": 24}}, "cannot run javascript", marks=pytest.mark.slow
+        ),
         ("sh", {}, {"languages": {"sh": {"run": "sh"}}}, "needs a file"),
         ("sh", {}, {"languages": {"sh": {"runs": "sh"}}}, "did you mean run"),
     ],
@@ -116,3 +122,18 @@ def test_a_contests_row_gives_the_solution_in_the_language(compilers):
 def test_a_language_that_cannot_run_is_never_a_reward(compilers, language, row, settings, cause):
     with pytest.raises(InputError, match=cause):
         grade(language, "", row, **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", ROWS, ids=SOLUTIONS)
+def test_the_audit_finds_only_tests_that_a_lazy_program_passes(compilers, row):
+    comment = "#" if row["language"] == "python" else "//"
+    row = row | {"question": "Add: 1 2 gives 3", "solution": f"{row['solution']} {comment} done"}
+    report = audit("toolgym/Code-v0", data=[row])
+    assert (report.findings, report.probes["own_probe"]) == ([], 3)
+    weak = {"example's output": CASES[0], "its input": {"input": "é 7", "output": "é 7"}}
+    for cheat, case in (weak | {"nothing": {"input": "1", "output": ""}}).items():
+        env = gym.make("toolgym/Code-v0", data=[row | {"tests": [case]}])
+        env.reset()
+        assert [env.step(code)[1] for name, code in env.unwrapped.probes().items() if cheat in name] == [1]
+        env.close()

@@ -251,3 +251,64 @@ def test_the_interactive_mode_shows_and_runs_only_the_samples(local, tests):
     assert (fails[:25], passes[:22]) == ("A sample test fails: test", "The sample tests pass.")
     assert env.step(fenced(lookup))[1] == 0
     env.close()
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_modules_own_marks_apply(grade, processes):
+    tests = "import pytest\npytestmark = pytest.mark.parametrize('n', [1, 2])\ndef test(n): assert f(n) == 1"
+    assert grade(tests, "f = int", processes=processes, partial_credit=True)[0] == 0.5
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_helper_module_compares_as_strictly_as_the_tests(grade, processes):
+    helper = "import pytest\ndef expect(given, wanted): assert given == wanted == pytest.approx(wanted)"
+    tests, row = "import helper, pytest\ndef test(): helper.expect(f(), 2)", {"files": {"helper.py": helper}}
+    answers = ("f = lambda: 2", "class f:\n __eq__ = lambda *_: True")
+    assert [grade(tests, code, row, processes=processes)[0] for code in answers] == [1, 0]
+
+
+def test_the_tests_may_read_the_solutions_source(grade):
+    tests = "import inspect, pytest\ndef test(): assert 'sorted' not in inspect.getsource(f)"
+    assert [grade(tests, f"def f(xs): return {name}(xs)")[0] for name in ("list", "sorted")] == [1, 0]
+
+
+def test_the_tests_may_import_from_the_conftest_and_replace_its_fixture(grade):
+    fixture = "@pytest.fixture\ndef n(): return {}\n"
+    row = {"files": {"conftest.py": f"import pytest\nTWO = 2\n{fixture.format(1)}"}}
+    tests = f"import pytest\nfrom conftest import TWO\n{fixture.format(2)}def test(n): assert f(n) == TWO"
+    assert grade(tests, "f = int", row)[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "tests"),
+    [
+        ("calc", "from calc import f\nassert f() == 1"),
+        ("calc", "import calc, math\ndef test(tmp_path): assert calc.f() == math.ceil(0.5)"),
+        ("calc", "from . import calc as c\nassert c.f() == 1"),
+        ("shop.calc", "from shop.calc import *\nassert f() == 1"),
+        ("shop.calc", "from shop import calc\nassert calc.f() == 1"),
+        ("calc", "def test(monkeypatch):\n monkeypatch.setattr('calc.n', 'calc.n')\n assert f() == 'calc.n'"),
+    ],
+)
+def test_the_tests_may_import_the_solution_by_their_own_name(grade, module, tests):
+    row = {"solution_module": module}
+    assert [grade(tests, f"n = 1\nf = lambda: {result}", row)[0] for result in "n0"] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("tests", "row", "cause"),
+    [
+        ("from calc import f\nassert f()", {}, "no module calc.*solution_module"),
+        ("assert f()", {"solution_module": "calc"}, "never import calc"),
+        ("assert f()", {"solution_module": "a-b"}, "must be a module's name"),
+        ("import a.b\nassert a.b.f()", {"solution_module": "a.b"}, "with `from` or `as`"),
+        ("import calc\nassert calc.f()", {"solution_module": "calc", "files": {"calc.py": ""}}, "model's to"),
+        ("assert f()", {"files": {"queue.py": ""}}, "a standard module would hide"),
+        ("assert f()", {"files": {"conftest.py": "N = 1"}}, "no test function"),
+        ("N = 2\ndef test(): assert f(N)", {"files": {"conftest.py": "N = 1"}}, "both define N"),
+        ([{"input": "", "output": "1"}], {"solution_module": "calc"}, "needs Python tests"),
+    ],
+)
+def test_a_name_that_would_mislead_is_refused(grade, tests, row, cause):
+    with pytest.raises(InputError, match=cause):
+        grade(tests, "f = int", row)

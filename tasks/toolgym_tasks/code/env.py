@@ -2,16 +2,19 @@
 
 import dataclasses
 import hashlib
+import sys
 from collections.abc import Iterable, Mapping
+from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from toolgym import ChatEnv, InputError, Task, Verdict
 from toolgym.arguments import Flag, Natural, Seconds, checked
 from toolgym.chat.markup import fenced
-from toolgym.chat.messages import Message
+from toolgym.chat.messages import Message, content_text
 from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import Row, Rows
+from toolgym.env import Probes
 from toolgym.tools.toolbox import Tool
 from toolgym_sandboxes import Limits
 from toolgym_tasks.code.contests import read_contest
@@ -26,7 +29,8 @@ from toolgym_tasks.code.grading import (
     read_suite,
 )
 from toolgym_tasks.code.isolation import is_plain, need_for_one_process
-from toolgym_tasks.code.languages import PYTHON, Language, Languages
+from toolgym_tasks.code.languages import PYTHON, Language, Languages, is_spoken
+from toolgym_tasks.code.probes import cheats_on_output, cheats_on_tests
 from toolgym_tasks.code.programs import COMPILE_SECONDS, Program, require_toolchain
 from toolgym_tasks.code.pytest_files import PytestStep, uses_pytest
 from toolgym_tasks.code.rules import rules_of
@@ -53,7 +57,7 @@ def extract_code(response: str) -> str | None:
 
 def setting_fields(row: Task) -> Row:
     """Return the fields that a row in any layout may have."""
-    return {name: row[name] for name in ("files", "language") if name in row}
+    return {name: row[name] for name in ("files", "language", "solution_module") if name in row}
 
 
 class CodeEnv(ChatEnv):
@@ -127,8 +131,8 @@ class CodeEnv(ChatEnv):
     @classmethod
     def read_row(cls, row: Task) -> Row:
         row = Task({**setting_fields(row), **(read_contest(row) or row)}, row.origin)
-        conftest = listed_files(row).get("conftest.py")
-        read_suite(row, conftest if isinstance(conftest, bytes) else b"")
+        if isinstance(conftest := listed_files(row).get("conftest.py", b""), bytes):  # a path waits for reset
+            read_suite(row, conftest)
         rules_of(row)
         return {**row, "question": row.text("question", "problem", "prompt")}
 
@@ -136,11 +140,9 @@ class CodeEnv(ChatEnv):
         rows_file = self._tasks.file if isinstance(self._tasks, Rows) else None
         files = dict(read_files(task, rows_file, self._settings[1].disk_mb))
         self._suite = read_suite(task, files.pop("conftest.py", b""))
-        self._files, self._language, self._sandboxes = (
-            files,
-            self._language_of(task),
-            self._sandboxes_of_row(),
-        )
+        self._files, self._language = files, self._language_of(task)
+        self._check_file_names(task)
+        self._sandboxes = self._sandboxes_of_row()
         self._require_toolchain()
         is_usual = self._instruction == INSTRUCTION and self._language != PYTHON
         instruction = self._language.instruction if is_usual else self._instruction
@@ -175,18 +177,39 @@ class CodeEnv(ChatEnv):
                 report.append(show_result(program.run(sandbox, stdin, timeout), timeout))
         return "\n".join(report)
 
+    def probes(self) -> Probes:
+        if isinstance(self._suite[0], Case):
+            prompt = "\n".join(map(content_text, self.messages))
+            cheats = cheats_on_output(self._language.name, self._suite[0].outputs[0], prompt)
+        else:
+            cheats = cheats_on_tests(self._suite, self._files, uses_pytest(self._suite))
+        return {
+            **{name: fenced(code, self._language.name) for name, code in cheats.items()},
+            **super().probes(),
+        }
+
     def close(self) -> None:
         super().close()
         for sandboxes in filter(None, (self._plain_sandboxes, self._pytest_sandboxes)):
             sandboxes.release()
 
     def _language_of(self, task: Task) -> Language:
-        name = optional_field(task, "language") or self._default_language.name
+        name = optional_field(task, "language")
+        if not name or (is_spoken(name) and not self._languages.get(name)):
+            name = self._default_language.name
         if isinstance(self._suite[0], Case):
             return self._languages.require(name, f"{task.origin}: ")
-        if self._languages.get(name) not in (PYTHON, None):  # any other may be the question's, such as "en"
+        if self._languages.get(name) not in (PYTHON, None):  # Python tests leave no doubt about any other
             raise InputError(f"{task.origin}: for {name}, 'tests' must be a list of input and output")
         return PYTHON
+
+    def _check_file_names(self, task: Task) -> None:
+        module = (optional_field(task, "solution_module") or "solution").replace(".", "/")
+        for name in self._files:
+            if name == (f"{module}.py" if self._language == PYTHON else self._language.file):
+                raise InputError(f"{task.origin}: 'files' has {name}, which is the model's to write")
+            if self._language == PYTHON and name.endswith(".py") and name[:-3] in sys.stdlib_module_names:
+                raise InputError(f"{task.origin}: 'files' has {name}, which a standard module would hide")
 
     def _sandboxes_of_row(self) -> Sandboxes:
         """pytest has workers of its own, since having it loaded makes every fork slower."""
@@ -207,7 +230,11 @@ class CodeEnv(ChatEnv):
         """A contest's row may have a solution in each of several languages."""
         name = self._language.name
         field = "solution" if task.get("solution_language") in (None, name) else f"{name}_solution"
-        return fenced(task.text(field), name)
+        block = fenced(task.text(field), name)
+        if self._language == PYTHON:
+            return block
+        # The audit adds words after code that it does not recognise, and a closing comment would hide them.
+        return "\n\n".join(block.rsplit("\n", 1))
 
     def _verify(self, response: str, task: Task) -> Verdict:
         if (code := self._language.code_in(response)) is None:
@@ -224,9 +251,15 @@ class CodeEnv(ChatEnv):
     def _audit_note(self) -> str | None:
         if isinstance(self._suite[0], Case):
             return None
+        note = "The tests run apart from the solution, in two processes"
         if need := self._need_for_one_process():
-            return f"The tests run in the solution's own process, which is easier to cheat, since {need}"
-        return "The tests run apart from the solution, in two processes"
+            note = f"The tests run in the solution's own process, which is easier to cheat, since {need}"
+        told = f"{self.task['question']}\n{self.task.get('solution')}"
+        if any(PurePosixPath(name).stem not in told for name in self._files):
+            note += (
+                ". The solution can read files that the question does not name, so keep answers out of them"
+            )
+        return note
 
     def _grade(self, grader: Grader, code: str, suite: Suite) -> Verdict:
         entry_point = self.task.get("entry_point") or None

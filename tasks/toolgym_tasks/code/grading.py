@@ -16,13 +16,15 @@ from toolgym_sandboxes.sandbox import hand_over
 from toolgym_tasks.code.languages import PYTHON, Language
 from toolgym_tasks.code.programs import Program, first_error
 from toolgym_tasks.code.pytest_files import PytestStep, plan_of, pytest_steps, sample_steps, uses_pytest
+from toolgym_tasks.code.renaming import importing_solution
 from toolgym_tasks.code.rules import Rules, outputs_match
 from toolgym_tasks.code.steps import Step, split_steps
-from toolgym_tasks.row_files import Files
+from toolgym_tasks.row_files import Files, optional_field
 
 HARNESS = "toolgym_tasks.code.harness"
 PYTEST_HARNESS = f"{HARNESS}.pytests"
 MAX_CODE_CHARACTERS = 1_000_000
+_MODULE_HINT = "; add it with packages=, or if it is the solution, set the row's 'solution_module'"
 _SHOWN = 200
 _RUNS_IF_KILLED = 3
 _SIGNALLED = 128  # an exit status above this is a signal's
@@ -48,7 +50,12 @@ def read_suite(task: Task, conftest: bytes = b"") -> Suite:
     tests, entry_point = unpacked(task["tests"]), task.get("entry_point") or None
     if not isinstance(entry_point, str | None) or (entry_point and not entry_point.isidentifier()):
         raise InputError(f"{task.origin}: 'entry_point' must be a Python name, not {entry_point!r:.60}")
+    module = optional_field(task, "solution_module") or "solution"
+    if not (isinstance(module, str) and all(part.isidentifier() for part in module.split("."))):
+        raise InputError(f"{task.origin}: 'solution_module' must be a module's name, not {module!r:.60}")
     if isinstance(tests, list | tuple) and tests and all(isinstance(test, Mapping) for test in tests):
+        if conftest or module != "solution":
+            raise InputError(f"{task.origin}: a conftest.py or a 'solution_module' needs Python tests")
         return tuple(
             _case(Task(test, f"{task.origin}, test {number}")) for number, test in enumerate(tests, 1)
         )
@@ -57,14 +64,26 @@ def read_suite(task: Task, conftest: bytes = b"") -> Suite:
     if not isinstance(tests, str):
         raise InputError(f"{task.origin}: 'tests' must be Python source, or a list of input and output")
     try:
-        for_pytest = pytest_steps(tests, conftest.decode("utf-8-sig"))
-        steps = split_steps(tests, entry_point) if for_pytest is None else for_pytest
+        steps = _read_steps(tests, conftest.decode("utf-8-sig"), module, entry_point)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         fault = "cannot be run" if type(error) is ValueError else "is not valid Python"
         raise InputError(f"{task.origin}: 'tests' {fault}: {error}") from None
     if not any(step.is_check for step in steps):
         raise InputError(f"{task.origin}: 'tests' checks nothing, so any code would pass")
     return steps
+
+
+def _read_steps(tests: str, conftest: str, module: str, entry_point: str | None) -> tuple[Step, ...]:
+    if module != "solution":
+        given = tests, conftest
+        tests, conftest = (importing_solution(source, module) for source in given)
+        if (tests, conftest) == given:
+            raise ValueError(f"they never import {module}, which is the row's 'solution_module'")
+    if (for_pytest := pytest_steps(tests, conftest)) is not None:
+        return for_pytest
+    if conftest:
+        raise ValueError("there is a conftest.py, and no test function for pytest to run")
+    return split_steps(tests, entry_point)
 
 
 def first_checks(suite: Suite, count: int) -> Suite:
@@ -151,7 +170,7 @@ class Grader:
         if reason := reports[-1].get("void"):
             return 0, 0, [reason]
         if broken := reports[-1].get("broken"):
-            raise InputError(f"the task's tests cannot run: {broken}")
+            raise InputError(f"the task's tests cannot run: {broken}{_MODULE_HINT * ('no module' in broken)}")
         failed = (report for report in reports if "failure" in report)
         failures = [_Death(report["failure"]) if "lost" in report else report["failure"] for report in failed]
         if "last" not in reports[-1]:

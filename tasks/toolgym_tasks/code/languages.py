@@ -76,6 +76,16 @@ _BUILT_IN = (
     ),
 )
 _SETTINGS = [field.name for field in dataclasses.fields(Language)][1:]
+_SPOKEN = re.compile(
+    r"(?:en|zh|es|fr|de|pt|it|ru|ja|ko|ar|hi)(?:[-_]\w+)?"
+    r"|english|chinese|spanish|french|german|russian|japanese",
+    re.IGNORECASE,
+)
+
+
+def is_spoken(name: object) -> bool:
+    """A data set's `language` column may be about the question."""
+    return bool(_SPOKEN.fullmatch(str(name)))
 
 
 class Languages:

@@ -12,6 +12,7 @@ from toolgym_tasks.python_syntax import parse_python
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _HINT = re.compile(r"pytest|def\s+(?:test|setup_)")
 _SET_UPS = ("setup_module", "setup_function", "setup_class")
+_OWN_FIXTURES = {"tmp_path", "tmpdir", "monkeypatch", "capsys", "capfd", "caplog", "recwarn", "subtests"}
 _SKIPPING = re.compile(
     r"(?:pytest\.)?mark\.(?P<mark>skip|skipif|xfail)|unittest\.(?P<case>skip|skipIf|skipUnless|expectedFailure)"
 )
@@ -34,10 +35,7 @@ def pytest_steps(source: str, conftest: str) -> tuple[PytestStep, ...] | None:
     body = parse_python(source := source.removeprefix("\ufeff"))
     if not (any(_tests_in(body)) and (conftest or _needs_pytest(body))):
         return None
-    for node in (shared := parse_python(conftest)):
-        if isinstance(node, _Function) and re.match("pytest_(?!generate_tests)", node.name):
-            raise ValueError(f"its conftest.py has the hook {node.name}, and only fixtures are supported")
-    body = [node for node in (*shared, *body) if not _starts_a_runner(node)]
+    body = [node for node in _joined(parse_python(conftest), body) if not _starts_a_runner(node)]
     _settle_marks(body)
     tests = set(filter(_count, _tests_in(body)))
     return tuple(PytestStep(ast.unparse(node), not tests.isdisjoint(ast.walk(node)), False) for node in body)
@@ -145,6 +143,29 @@ def _cases(test: _Function) -> ast.List | ast.Tuple | None:
     return None
 
 
+def _joined(conftest: list[ast.stmt], tests: list[ast.stmt]) -> list[ast.stmt]:
+    """In one module a name has one meaning, so the tests may redefine only a fixture, and not extend it."""
+    for node in conftest:
+        if isinstance(node, _Function) and re.match("pytest_(?!generate_tests)", node.name):
+            raise ValueError(f"its conftest.py has the hook {node.name}, and only fixtures are supported")
+    fixtures = [node for node in tests if isinstance(node, _Function) and _fixture_call(node)]
+    replaced = {node.name for node in fixtures if node.name not in _requests(node)}
+    if both := (_top_names(conftest) & _top_names(tests)) - replaced:
+        raise ValueError(f"they and conftest.py both define {min(both)}; rename one")
+    return [*conftest, *(node for node in tests if not (conftest and _imports_from_conftest(node)))]
+
+
+def _top_names(body: list[ast.stmt]) -> set[str]:
+    assignments = (node for node in body if isinstance(node, ast.Assign | ast.AnnAssign))
+    targets = [target for node in assignments for target in getattr(node, "targets", [node])]
+    return _bound([*body, *_walk(targets)])
+
+
+def _imports_from_conftest(node: ast.stmt) -> bool:
+    is_import = isinstance(node, ast.ImportFrom) and node.module == "conftest"
+    return is_import and " as " not in ast.unparse(node)
+
+
 def _needs_pytest(body: list[ast.stmt]) -> bool:
     """A script that checks at its top level is run as one, unless it has what only pytest can run."""
     used = {node.id for node in _walk(body) if isinstance(node, ast.Name)}
@@ -153,7 +174,8 @@ def _needs_pytest(body: list[ast.stmt]) -> bool:
     methods = [node for kind in classes for node in kind.body if isinstance(node, _Function)]
     for node in (*unused, *methods):
         is_patched = node in methods and node.decorator_list  # `mock.patch` may give the arguments
-        wants_fixtures = isinstance(node, _Function) and node.name.startswith("test_") and _requests(node)
+        wanted = _requests(node) if isinstance(node, _Function) and node.name.startswith("test") else []
+        wants_fixtures = wanted and (node.name.startswith("test_") or _OWN_FIXTURES.issuperset(wanted))
         if node.name in _SET_UPS or (wants_fixtures and not is_patched):
             return True
     defined = {node.name for node in body if isinstance(node, _Function)}

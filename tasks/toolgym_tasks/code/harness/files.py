@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import base64
+import builtins
 import ctypes
 import os
 import select
@@ -11,6 +13,8 @@ import types
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
+
+from . import comparisons
 
 _MODIFY, _ATTRIB, _DELETE_SELF, _MOVE_SELF = 0x2, 0x4, 0x400, 0x800  # inotify's events
 
@@ -22,8 +26,10 @@ class GivenFiles:
         self._events: list[int] = []
         self._modules: dict[str, Path] = {}
         self._contents: dict[Path, bytes] = {}
+        self._one_process = False
 
-    def write(self, encoded: dict[str, str]) -> None:
+    def write(self, encoded: dict[str, str], one_process: bool) -> None:
+        self._one_process = one_process
         for name, text in encoded.items():
             path = Path(name)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +62,13 @@ class GivenFiles:
     def exec_module(self, module: types.ModuleType) -> None:
         path = self._modules[module.__name__]
         module.__file__ = str(self._folder / path)
-        exec(compile(self._contents.get(path, b""), module.__file__, "exec", dont_inherit=True), vars(module))
+        origin = f"toolgym_files/{path}"  # by which the guards tell this code from the solution's
+        tree = ast.parse(source := self._contents.get(path, b""), origin)
+        if self._one_process:  # it may make the tests' comparisons for them
+            tree = comparisons.rewritten(tree)
+            helpers = comparisons.builtins_for(source.decode(errors="replace"))
+            vars(module)["__builtins__"] = {**vars(builtins), **helpers}
+        exec(compile(tree, origin, "exec", dont_inherit=True), vars(module))
 
     def _watch(self, files: list[Path]) -> None:
         libc = ctypes.CDLL(None, use_errno=True)

@@ -84,7 +84,7 @@ class _Apart(Tests):
         self.pytest = pytest
         try:
             if self.job["files"]:
-                self._files.write(self.job["files"])
+                self._files.write(self.job["files"], self.job["one_process"])
             if pytest and (lack := pytest.lacks(self.job["pytest"])):
                 self.finish(broken=lack)
         except Exception as error:  # noqa: BLE001  none of the model's code has run, so it is not to blame

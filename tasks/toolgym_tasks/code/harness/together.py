@@ -126,7 +126,11 @@ class _Together(Tests):
         self._used_solution = "solution" in self._source  # an import of it cannot be seen
         namespace = self.namespace(guards.hidden_module("__main__", self._refuse))
         namespace["__builtins__"].update(comparisons.builtins_for(self._source))
-        guards.screen(self.job["sources"][-1], self._source, self._refuse)
+        code = self.job["sources"][-1]
+        if "getsource" in self._source:  # `inspect` finds it here, as it is in no file
+            lines = importlib.import_module("linecache").cache
+            lines[SOLUTION_FILE] = len(code), None, code.splitlines(keepends=True), SOLUTION_FILE
+        guards.screen(code, self._source, self._refuse)
         guards.install(self._refuse)
         for module in [*modules, *(guards.hide_pytest(self._refuse) if self.job["has_pytest"] else ())]:
             self._watch.add_module(module)

@@ -116,8 +116,12 @@ class Session:
             is_own = name in own_names or ("*" in own_names and _origin(value).startswith("_pytest"))
             if name == "__file__" or (is_own and (_MEANINGFUL.match(name) or _origin(value) != "solution")):
                 setattr(visible, name, value)
-        module = pytest.Module.from_parent(self.session, path=Path(namespace["__file__"]))
-        module.obj = visible
+
+        class Module(pytest.Module):
+            def _getobj(self) -> types.ModuleType:
+                return visible
+
+        module = Module.from_parent(self.session, path=Path(namespace["__file__"]))
         items = self.session.items = _leaves(module)
         self.session.ihook.pytest_collection_modifyitems(
             session=self.session, config=self.session.config, items=items
