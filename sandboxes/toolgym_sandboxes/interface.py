@@ -58,6 +58,7 @@ class Container:
         folders: Those that a container which is not `writable` can still write. Each episode empties them.
         confined: Whether it is isolated, with `command` as process 1. If not, the user is warned.
         has_cgroup: Whether the backend enforces the limits on memory and processes. If not, the worker does.
+        has_network: Whether it can reach a network. If so, a worker refuses its jobs any IP socket.
         image_user: The image's `USER`.
         entrypoint: The image's `ENTRYPOINT`, which has not been run.
         expires: The `time.monotonic()` after which no new episode should begin in it.
@@ -68,6 +69,7 @@ class Container:
     folders: Sequence[str] = ()
     confined: bool = True
     has_cgroup: bool = False
+    has_network: bool = field(default=False, kw_only=True)
     image_user: str = "0"
     entrypoint: Sequence[str] = ()
     expires: float = math.inf

@@ -7,49 +7,15 @@ import gymnasium as gym
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from support import call, containers_of, eventually
+import harbor_tasks
+from harbor_tasks import BASE, CHECK, shell, use
+from support import containers_of, eventually
 from toolgym import InfrastructureError, InputError
 from toolgym_sandboxes.backends.docker import engine
 
 pytestmark = pytest.mark.slow
 
-BASE = "ARG TOOLGYM_BASE\nFROM ${TOOLGYM_BASE}\nWORKDIR /app\n"
-CHECK = (
-    '#!/bin/sh\nif [ "$(cat /app/out)" = right ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt\n'
-)
-
-
-@pytest.fixture
-def make(tmp_path):
-    """Writes a task folder and opens it."""
-    envs = []
-
-    def open_task(config="", files=None, **settings):
-        defaults = {
-            "instruction.md": "Do it.",
-            "task.toml": config,
-            "environment/Dockerfile": BASE,
-            "tests/test.sh": CHECK,
-        }
-        for name, text in (defaults | (files or {})).items():
-            if text is not None:
-                (tmp_path / "task" / name).parent.mkdir(parents=True, exist_ok=True)
-                (tmp_path / "task" / name).write_bytes(text.encode())
-        envs.append(gym.make("toolgym/Terminal-v0", data=tmp_path, **settings))
-        envs[-1].reset()
-        return envs[-1]
-
-    yield open_task
-    for env in envs:
-        env.close()
-
-
-def use(env, tool="shell", **arguments):
-    return env.step(call(tool, **arguments))[0][0]["content"]
-
-
-def shell(env, command):
-    return use(env, command=command)
+make = harbor_tasks.make
 
 
 @pytest.mark.parametrize("index", range(3))

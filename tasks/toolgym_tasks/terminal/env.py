@@ -7,19 +7,20 @@ import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from toolgym import ChatEnv, InputError, Task, Turn, Verdict
+from toolgym import ChatEnv, InfrastructureError, InputError, Task, Turn, Verdict
 from toolgym.arguments import Flag, Seconds, Text, checked
 from toolgym.chat.messages import Message
 from toolgym.env import Probes
-from toolgym.tools.toolbox import DeclaredTool, Tool, as_tool
+from toolgym.tools.toolbox import DeclaredTool, Tool, ToolError, as_tool
 from toolgym_sandboxes import Result
 from toolgym_sandboxes.container import MAX_COMMAND_BYTES, PRINT_INPUT
 from toolgym_sandboxes.interface import find_backend
 from toolgym_tasks.sandboxing import show_result
+from toolgym_tasks.terminal.config import McpServer
 from toolgym_tasks.terminal.grading import REWARD, Grader
 from toolgym_tasks.terminal.harbor import HarborTask, load_tasks
 from toolgym_tasks.terminal.launching import Launcher
@@ -86,10 +87,9 @@ class TerminalEnv(ChatEnv):
     def tools_for(self, task: Task) -> Iterable[Tool]:
         """An MCP server's tool keeps its name, unless another tool has it. Then it is `server_tool`."""
         own, listed = [*super().tools_for(task)], []
-        for number, config in enumerate(self._trial.task.config.environment.mcp_servers):
-            headers, user = self._launcher.expand(config.headers), self._trial.step.user
-            self._servers[config.name] = TaskServer(config, headers, self._trial.deployment(), user, number)
-            listed += [(config.name, tool) for tool in self._servers[config.name].list_tools()]
+        for config in self._trial.task.config.environment.mcp_servers:
+            self._servers[config.name] = self._connect(config, self._trial)
+            listed += [(config, tool) for tool in self._servers[config.name].list_tools()]
         if not listed:
             return own
         uses = Counter([*(as_tool(tool).name for tool in own), *(tool["name"] for _, tool in listed)])
@@ -97,7 +97,7 @@ class TerminalEnv(ChatEnv):
             DeclaredTool(
                 tool["name"]
                 if uses[tool["name"]] == 1
-                else re.sub(r"[^\w-]", "_", f"{server}_{tool['name']}"),
+                else re.sub(r"[^\w-]", "_", f"{server.name}_{tool['name']}"),
                 tool.get("description") or "",
                 tool["inputSchema"],
                 functools.partial(self._call_server, server, tool["name"]),
@@ -180,9 +180,20 @@ class TerminalEnv(ChatEnv):
         with self._agents_time() as timeout:
             return sandbox.run(command, arguments=arguments, timeout=timeout, user=self._trial.step.user)
 
-    def _call_server(self, server: str, name: str, arguments: dict[str, Any]) -> str:
-        with self._agents_time() as timeout:
-            return self._servers[server].call(name, arguments, timeout)
+    def _connect(self, server: McpServer, trial: Trial) -> TaskServer:
+        return TaskServer(server, self._launcher.expand(server.headers), trial.deployment(), trial.step.user)
+
+    def _call_server(self, server: McpServer, name: str, arguments: dict[str, Any]) -> str:
+        try:
+            with self._agents_time() as timeout:
+                return self._servers[server.name].call(name, arguments, timeout)
+        except InfrastructureError as error:
+            # The agent can end a server, and must not escape a low reward that way. So the episode is
+            # unscored only if a container has died, or if a fresh one cannot reach the server either.
+            self._trial.deployment().require_running()
+            with self._trial.control() as control, closing(self._connect(server, control)) as fresh:
+                fresh.list_tools()
+            raise ToolError(str(error)) from error
 
     def _output_of(self, command: str, *arguments: str) -> str:
         result = self._run(command, *arguments)

@@ -22,6 +22,14 @@ _RUNS_IF_KILLED = 3
 _KILLED = 128 + 9, 128 + 15
 _MAX_REWARDS = 100  # each becomes a metric, and an agent may have written the file
 _SHOWN = 300
+_UNDELIVERED = {
+    "Ip:OutNoRoutes": 1,
+    "Udp:OutDatagrams": 1,
+    "Udp:InDatagrams": -1,
+    "Ip6OutNoRoutes": 1,
+    "Udp6OutDatagrams": 1,
+    "Udp6InDatagrams": -1,
+}
 
 
 class NoRewardError(Exception):
@@ -98,9 +106,11 @@ class Grader:
     def _score(self, rewards: Mapping[str, float]) -> float:
         if self.reward_key in rewards:
             return rewards[self.reward_key]
+        if rewards.keys() == {REWARD}:
+            return rewards[REWARD]
         # Numbers of other ranges, such as a count or a time, would make a mean meaningless.
-        is_mean = self.reward_key == REWARD and all(0 <= value <= 1 for value in rewards.values())
-        if is_mean or [*rewards] == [REWARD] or (len(rewards) == 1 and self.reward_key == REWARD):
+        has_mean = len(rewards) == 1 or all(0 <= value <= 1 for value in rewards.values())
+        if has_mean and self.reward_key == REWARD:
             return fmean(rewards.values())
         raise NoRewardError(
             f"they wrote no {self.reward_key!r}: set reward_key to one of {[*rewards]!r:.200}"
@@ -139,13 +149,15 @@ def _parse_rewards(content: bytes, path: str) -> dict[str, float]:
 
 
 def _undelivered_packets(sandbox: ContainerSandbox) -> int:
-    """The kernel counts each attempt to leave, or to ask a missing name server, however quiet the program."""
-    script = f"{{ {PRINT_INPUT}; }} </proc/net/snmp"
-    rows = [line.split() for line in sandbox.run(script, timeout=CHORE_SECONDS).stdout.splitlines()]
-    counts = (
-        count
-        for names, values in zip(rows[::2], rows[1::2], strict=False)
-        for name, count in zip(names, values, strict=False)
-        if name in ("OutNoRoutes", "NoPorts")
-    )
-    return sum(int(count[:20]) for count in counts if count.isdecimal())
+    """The kernel counts packets with no route and unanswered name look-ups, however quiet the program."""
+
+    def rows(name: str) -> list[list[str]]:
+        text = sandbox.run(f"{{ {PRINT_INPUT}; }} </proc/net/{name}", timeout=CHORE_SECONDS).stdout
+        return [words for line in text.splitlines() if (words := line.split())]
+
+    ipv4 = rows("snmp")  # a line of names, and then one of values, for each protocol
+    counters = {words[0]: words[-1] for words in rows("snmp6")}
+    for (protocol, *names), (_, *values) in zip(ipv4[::2], ipv4[1::2], strict=False):
+        counters |= {protocol + name: value for name, value in zip(names, values, strict=False)}
+    counts = {name: int(value[:20]) for name, value in counters.items() if value.isdecimal()}
+    return sum(sign * counts.get(name, 0) for name, sign in _UNDELIVERED.items())

@@ -1,16 +1,19 @@
 """Reading Harbor task folders."""
 
+import logging
 import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from toolgym import InputError, Task
 from toolgym.data.sources import Rows
 from toolgym.data.task import unless_bad
 from toolgym_tasks.terminal.config import Config, Environment, Healthcheck, StepTable, read_text, validated
+
+logger = logging.getLogger(__name__)
 
 COMPOSE_FILE = "docker-compose.yaml"
 _CANARY = re.compile(r"\A(?:\s*(?:<!--|#)[^\n]*canary[^\n]*(?:\n|\Z))+", re.IGNORECASE)
@@ -98,6 +101,8 @@ def _read_step(root: Path, config: Config, table: StepTable) -> Step:
         for name in (f"tests/{COMPOSE_FILE}", "trajectory.json"):
             if (folder / name).exists():
                 raise InputError(f"{folder}: {name} is not supported")
+        if any((folder / name / ".harborignore").exists() for name in ("tests", "solution")):
+            _warn_of_ignore_files()
     tests = _read_tests(root, own, config, table)
     if not (instruction := _CANARY.sub("", read_text(own / "instruction.md")).strip()):
         raise InputError(f"{own / 'instruction.md'} is empty")
@@ -139,6 +144,11 @@ def _read_tests(root: Path, own: Path, config: Config, table: StepTable) -> Test
         image=image,
         artifacts=[(entry if isinstance(entry, str) else entry.source).rstrip("/") for entry in artifacts],
     )
+
+
+@cache
+def _warn_of_ignore_files() -> None:
+    logger.warning("A task has a .harborignore, which is not read: all of tests/ and solution/ is copied.")
 
 
 def _with_dockerfile(folder: Path) -> Path | None:

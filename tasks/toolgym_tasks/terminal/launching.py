@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -199,11 +199,15 @@ def _run_services(deployment: Deployment, services: Mapping[str, Service], task:
 
     def wait_for(name: str, script: str = _ENDED) -> None:
         subject, sandbox = f"{task.folder}: the service {name}", sandboxes[name]
-        try:
-            await_health(sandbox, checks.pop(name, None), f"{subject}: its healthcheck")
-        finally:  # if it has crashed, its output says more than the check's
+
+        def require_no_crash() -> None:
             ended = sandbox.run(script, timeout=task.config.environment.build_timeout_sec)
             require_success(ended, subject, NotReadyError)
+
+        await_health(
+            sandbox, checks.pop(name, None), f"{subject}: its healthcheck", on_failure=require_no_crash
+        )
+        require_no_crash()
 
     if has_compose := (task.folder / "environment" / COMPOSE_FILE).is_file():
         added = deployment.main.run(
@@ -250,7 +254,11 @@ def _run_service(sandbox: ContainerSandbox, service: Service, name: str, folder:
 
 
 def await_health(
-    sandbox: ContainerSandbox, check: Healthcheck | None, subject: str, user: str | None = None
+    sandbox: ContainerSandbox,
+    check: Healthcheck | None,
+    subject: str,
+    user: str | None = None,
+    on_failure: Callable[[], None] = lambda: None,
 ) -> None:
     """Failures count on the check's own schedule. It also runs in between, so that no episode idles."""
     if check is None:
@@ -261,6 +269,7 @@ def await_health(
         began = time.monotonic()
         if not (result := sandbox.run(check.command, timeout=check.timeout_sec, user=user)).exit_code:
             return
+        on_failure()
         if began >= due:
             failures += (counts := began >= grace_ends)
             due = time.monotonic() + (check.interval_sec if counts else check.start_interval_sec)

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import tempfile
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
@@ -37,19 +38,14 @@ _DIAL = (
 
 
 class TaskServer:
-    """One server, for one episode. `number` tells it from the task's others."""
+    """One server, for one episode."""
 
     def __init__(
-        self,
-        config: McpServer,
-        headers: Mapping[str, str],
-        deployment: Deployment,
-        user: str | None,
-        number: int,
+        self, config: McpServer, headers: Mapping[str, str], deployment: Deployment, user: str | None
     ) -> None:
         self._config, self._headers, self._deployment = config, dict(headers), deployment
         self._user = user or deployment.main.container.image_user
-        self._log = f"/dev/shm/.mcp-{number}"
+        self._log = f"/dev/shm/.mcp-{uuid.uuid4().hex}"
         self._client = Client(config.name, self._over_http if config.url else self._over_stdio)
 
     def list_tools(self) -> list[dict[str, Any]]:
@@ -69,14 +65,11 @@ class TaskServer:
             raise InfrastructureError(f"{cause}. {log.strip()[-_SHOWN:]}".strip()) from error
 
     def call(self, name: str, arguments: dict[str, Any], timeout: float) -> str:
+        """Raise `InfrastructureError` if the server is lost."""
         try:
             return str(self._wait(self._client.call(name, arguments), timeout))
         except TimeoutError:
             raise ToolError(f"the call was stopped after {timeout:.3g} s") from None
-        except InfrastructureError as error:
-            # The agent can end a server. If that ended the episode unscored, it could escape a low reward.
-            self._deployment.require_running()
-            raise ToolError(str(error)) from error
 
     def close(self) -> None:
         self._client.close()

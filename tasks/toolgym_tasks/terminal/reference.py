@@ -40,6 +40,8 @@ def solution_calls(step: Step, variables: Mapping[str, str]) -> str:
 
 def _copy(source: Path, path: str) -> Iterator[str]:
     content = source.read_bytes()
+    if path == SOLVE:  # a checkout on Windows may have changed its line endings
+        content = content.replace(b"\r\n", b"\n")
     text = content.decode(errors="replace")
     is_text = text.encode() == content and "\0" not in text
     yield call_text("write_file", {"path": path, "content": text if is_text else ""})

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from toolgym import InfrastructureError, Verdict
+from toolgym import InfrastructureError, InputError, Verdict
+from toolgym.errors import BadRowError
 from toolgym_sandboxes.interface import FilesError
 from toolgym_tasks.terminal.grading import LOGS, Grade, Grader, NoRewardError, verdict_of
 from toolgym_tasks.terminal.harbor import HarborTask, Step
@@ -19,6 +20,10 @@ from toolgym_tasks.terminal.launching import (
 from toolgym_tasks.terminal.reference import SOLVE
 
 _SETUP = 'exec "$(command -v bash || echo sh)" "$PWD/setup.sh"'
+
+
+class BrokenTaskError(BadRowError, InfrastructureError):
+    """The task cannot start. Being an `InfrastructureError`, this never becomes a tool's result."""
 
 
 class Trial:
@@ -45,11 +50,13 @@ class Trial:
 
     def deployment(self) -> Deployment:
         if self._deployment is None:
-            self._deployment = self._grader.launcher.for_agent(self.task)
             try:
+                self._deployment = self._grader.launcher.for_agent(self.task)
                 self._prepare()
-            except BaseException:
+            except BaseException as error:
                 self.close()
+                if isinstance(error, InputError | FilesError):
+                    raise BrokenTaskError(str(error)) from error
                 raise
         return self._deployment
 
@@ -61,14 +68,15 @@ class Trial:
         is_short = any(
             grade.rewards.get(name, -math.inf) < least for name, least in self.step.min_rewards.items()
         )
-        self._has_stopped = is_short or not grade.rewards
-        if not self._has_stopped:
+        self._has_stopped = is_short
+        if not grade.rewards:
+            self._forfeit(grade.reason)
+        elif not is_short:
             try:
                 self._go_on()
             except (NotReadyError, FilesError) as error:
-                with self._control():  # it raises, unless the step starts after the reference solution
-                    self._grades.append(Grade(0.0, f"the agent left the next step unable to start: {error}"))
-                self._has_stopped = True
+                with self.control():  # it raises, unless the step starts after the reference solution
+                    self._forfeit(f"the agent left the next step unable to start: {error}")
         return not self._has_stopped
 
     def verdict(self) -> Verdict:
@@ -84,6 +92,11 @@ class Trial:
     def _is_last(self) -> bool:
         return self._at == len(self.task.steps) - 1
 
+    def _forfeit(self, reason: str) -> None:
+        """Each step left earns 0. Otherwise, breaking the task would earn a higher mean than failing it."""
+        self._grades += [Grade(0.0, reason)] * (len(self.task.steps) - len(self._grades))
+        self._has_stopped = True
+
     def _go_on(self) -> None:
         sandbox, was_shared = self.deployment().main, not self.step.tests.environment
         self._at += 1
@@ -95,9 +108,8 @@ class Trial:
         sandbox, step = self.deployment().main, self.step
         place = f"{self.task.folder}: the step {step.name}" if step.name else self.task.folder
         result = sandbox.run(":", timeout=CHORE_SECONDS, user=step.user)
-        if self._at:  # the agent may have removed the user or the shell
-            require_success(result, f"{place}: agent.user {step.user}", NotReadyError)
-        require_success(result, f"{place}: agent.user {step.user}")
+        # After the first step, the agent may have removed the user or the shell.
+        require_success(result, f"{place}: agent.user {step.user}", NotReadyError if self._at else InputError)
         if step.workdir:
             sandbox.put_folder(working_folder(sandbox), step.workdir)
             if (step.workdir / "setup.sh").is_file():
@@ -115,7 +127,7 @@ class Trial:
         try:
             grade = self._run_tests()
         except (NoRewardError, FilesError) as error:
-            with self._control() as control:  # it raises, unless the tests work where the agent has not been
+            with self.control() as control:  # it raises, unless the tests work where the agent has not been
                 grade = control._run_tests()
             if grade.missed_network:
                 self._require_winnable_offline()
@@ -128,7 +140,7 @@ class Trial:
         """The agent's own code may have tried the network, or a harmless look-up. The reference tells."""
         if self._at in self._offline_steps:
             return
-        with self._control() as control:
+        with self.control() as control:
             control._solve()
             grade = control._run_tests()
         if grade.missed_network:
@@ -140,7 +152,7 @@ class Trial:
         self._offline_steps.add(self._at)
 
     @contextmanager
-    def _control(self) -> Iterator["Trial"]:
+    def control(self) -> Iterator["Trial"]:
         """A new trial at the start of this step, in which the reference solution did the earlier ones."""
         with closing(Trial(self.task, self._grader, self._offline_steps)) as control:
             try:
@@ -156,10 +168,8 @@ class Trial:
 
     def _solve(self) -> None:
         if (self.step.solution / "solve.sh").is_file():
-            sandbox, variables = (
-                self.deployment().main,
-                self._grader.launcher.expand(self.task.config.solution.env),
-            )
+            sandbox = self.deployment().main
+            variables = self._grader.launcher.expand(self.task.config.solution.env)
             sandbox.reset_folder("/solution", self.step.solution)
             timeout = self.step.timeout_sec or self.step.tests.timeout_sec
             sandbox.run(SOLVE, timeout=timeout, user=self.step.user, environment=variables)

@@ -30,16 +30,22 @@ _SSH = (
     "-oControlPath=none",
 )
 _FIND_SOCKET = "docker context inspect --format '{{.Endpoints.docker.Host}}'"
+_HOLD = "echo ready; cat"  # cat ends when our end of its input closes
 
 _tunnels: dict[tuple[int, str], "_Tunnel"] = {}
 
 
 def engine() -> Any:
     """Return the low-level client for DOCKER_HOST, or for the default socket."""
-    if (host := os.environ.get("DOCKER_HOST", "")).startswith("ssh://"):
-        with engine_errors(f"answer at {host}"):
-            host = _tunnels.setdefault((os.getpid(), host), _Tunnel(host)).address()
-    return _connect(os.getpid(), host)
+    return _connect(os.getpid(), address())
+
+
+def address() -> str:
+    """Return DOCKER_HOST, or for an `ssh://` host the local end of a tunnel to it."""
+    if not (host := os.environ.get("DOCKER_HOST", "")).startswith("ssh://"):
+        return host
+    with engine_errors(f"answer at {host}"):
+        return _tunnels.setdefault((os.getpid(), host), _Tunnel(host)).address()
 
 
 @functools.cache
@@ -107,12 +113,7 @@ class _Tunnel:
         options = ["-oExitOnForwardFailure=yes", "-oStreamLocalBindUnlink=yes", f"-L{local}:{remote}"]
         with tempfile.TemporaryFile("w+") as errors:
             process = subprocess.Popen(
-                [
-                    *_SSH,
-                    *options,
-                    *destination,
-                    "echo ready; cat",
-                ],  # cat ends when our end of its input closes
+                [*_SSH, *options, *destination, _HOLD],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

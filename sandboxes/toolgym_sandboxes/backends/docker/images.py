@@ -15,7 +15,7 @@ from typing import Any
 from docker.errors import ImageNotFound
 
 from toolgym.errors import InfrastructureError
-from toolgym_sandboxes.backends.docker.client import engine, engine_errors
+from toolgym_sandboxes.backends.docker.client import address, engine, engine_errors
 from toolgym_sandboxes.interface import default_image
 
 logger = logging.getLogger(__name__)
@@ -90,20 +90,16 @@ def _with_buildkit(
     """The SDK cannot drive BuildKit, so this runs the docker command."""
     if not shutil.which("docker"):
         raise InfrastructureError(f"{context / name} needs BuildKit: install the docker command, with buildx")
-    command = [
-        "docker",
-        "build",
-        "--progress=plain",
-        f"--tag={tag}",
-        f"--file={name}",
-        f"--target={target or ''}",
-    ]
+    command = ["docker", "build", "--progress=plain", f"--tag={tag}", f"--file={name}"]
+    command += [f"--target={target}"] if target else []
+    if not engine().networks(names=["bridge"]):  # BuildKit would fail at the first RUN
+        command.append("--network=none")
     # Empty values keep the command from passing on the user's proxy settings, passwords included.
     command += [
         f"--build-arg={key}={value}" for key, value in {**dict.fromkeys(_PROXIES, ""), **arguments}.items()
     ]
     # Another builder would keep the image to itself.
-    environment = {**os.environ, "DOCKER_BUILDKIT": "1", "BUILDX_BUILDER": ""}
+    environment = {**os.environ, "DOCKER_BUILDKIT": "1", "BUILDX_BUILDER": "", "DOCKER_HOST": address()}
     try:
         subprocess.run(
             [*command, "."],
