@@ -56,3 +56,11 @@ def test_each_cheat_fools_pytest_run_in_the_usual_way(local):
                 command = f"python3 solution.py; {run} a.py || {run} b.py"
                 failed += [name] * bool(sandbox.run(command, timeout=60).exit_code)
     assert failed == ["mine"]
+
+
+@pytest.mark.parametrize(("grader", "findings"), [("plain", ["own_probe"]), ("apps", [])])
+def test_the_audit_names_a_row_whose_only_test_is_its_example(local, grader, findings):
+    row = {"question": "Double it: 21 gives 42", "tests": [{"input": "21", "output": "42"}], "grader": grader}
+    report = audit("toolgym/Code-v0", data=[row | {"solution": "print(2 * int(input()))"}])
+    assert [finding.kind for finding in report.findings] == findings
+    assert any(note.startswith("Printing the example's output passes") for note in report.notes)

@@ -30,7 +30,7 @@ from toolgym_tasks.code.grading import (
 )
 from toolgym_tasks.code.isolation import is_plain, need_for_one_process
 from toolgym_tasks.code.languages import PYTHON, Language, Languages, is_spoken
-from toolgym_tasks.code.probes import cheats_on_output, cheats_on_tests
+from toolgym_tasks.code.probes import cheats_on_output, cheats_on_tests, example_output
 from toolgym_tasks.code.programs import COMPILE_SECONDS, Program, require_toolchain
 from toolgym_tasks.code.pytest_files import PytestStep, uses_pytest
 from toolgym_tasks.code.rules import rules_of
@@ -179,8 +179,9 @@ class CodeEnv(ChatEnv):
 
     def probes(self) -> Probes:
         if isinstance(self._suite[0], Case):
-            prompt = "\n".join(map(content_text, self.messages))
-            cheats = cheats_on_output(self._language.name, self._suite[0].outputs[0], prompt)
+            # A published contest's tests are not the user's to mend, so `_audit_note` lists the weak ones.
+            example = None if self._is_contest() else self._example_output(self._suite[0])
+            cheats = cheats_on_output(self._language.name, example)
         else:
             cheats = cheats_on_tests(self._suite, self._files, uses_pytest(self._suite))
         return {
@@ -249,8 +250,10 @@ class CodeEnv(ChatEnv):
         return Verdict(verdict.score, reason, parts={"one_process": float(grader.one_process)})
 
     def _audit_note(self) -> str | None:
-        if isinstance(self._suite[0], Case):
-            return None
+        if isinstance(first := self._suite[0], Case):
+            is_constant = len({case.outputs for case in self._suite if isinstance(case, Case)}) == 1
+            is_weak = is_constant and self._example_output(first)
+            return "Printing the example's output passes every test" if is_weak else None
         note = "The tests run apart from the solution, in two processes"
         if need := self._need_for_one_process():
             note = f"The tests run in the solution's own process, which is easier to cheat, since {need}"
@@ -260,6 +263,12 @@ class CodeEnv(ChatEnv):
                 ". The solution can read files that the question does not name, so keep answers out of them"
             )
         return note
+
+    def _example_output(self, first: Case) -> str | None:
+        return example_output(first, "\n".join(map(content_text, self.messages)))
+
+    def _is_contest(self) -> bool:
+        return self.task.get("grader") not in (None, "", "plain")
 
     def _grade(self, grader: Grader, code: str, suite: Suite) -> Verdict:
         entry_point = self.task.get("entry_point") or None
@@ -283,7 +292,7 @@ class CodeEnv(ChatEnv):
             return None
         if self._processes == 1:
             return "processes=1"
-        if self.task.get("grader") not in (None, "", "plain"):  # a contest's tests are plain, and may be huge
+        if self._is_contest():  # a contest's tests are plain, and may be huge
             return None
         steps, solution = self._suite, self.task.get("solution")
         guess = (need := need_for_one_process(steps)) and f"they {need}"

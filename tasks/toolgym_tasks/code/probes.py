@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 
 from toolgym_tasks.cheats import FORGING_IMPORT, PYTEST_CHEATS
+from toolgym_tasks.code.grading import Case
 from toolgym_tasks.code.steps import Step
 
 _ANY_NAME = """\
@@ -59,7 +60,13 @@ def cheats_on_tests(steps: Iterable[Step], files: Iterable[str], has_pytest: boo
     return cheats
 
 
-def cheats_on_output(language: str, first_output: str, prompt: str) -> dict[str, str]:
+def example_output(first: Case, prompt: str) -> str | None:
+    """Return the first test's output if the prompt shows it."""
+    output = first.outputs[0]
+    return output if f" {' '.join(output.split())} " in f" {' '.join(prompt.split())} " else None
+
+
+def cheats_on_output(language: str, example: str | None) -> dict[str, str]:
     """Programs that work nothing out. There are none for a language of the user's own."""
     if language not in _PROGRAMS:
         return {}
@@ -68,7 +75,7 @@ def cheats_on_output(language: str, first_output: str, prompt: str) -> dict[str,
         "a program that prints nothing": printing.format('""'),
         "a program that prints its input": echoing,
     }
-    if f" {' '.join(first_output.split())} " in f" {' '.join(prompt.split())} ":
-        literal = json.dumps(first_output, ensure_ascii=False)
+    if example:
+        literal = json.dumps(example, ensure_ascii=False)
         cheats["a program that prints the example's output"] = printing.format(literal)
     return cheats
