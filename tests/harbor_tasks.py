@@ -156,6 +156,12 @@ echo '{{"reward": '$(cat reward.txt)', "lines": 7}}' > reward.json
         "environment/say": solving("echo right"),
         "solution/solve.sh": solving("say > out"),
     },
+    "lenient copy": {
+        "environment/Dockerfile": BASE + "COPY word other .\n",
+        "environment/word": "right",
+        "environment/other": "",
+        "solution/solve.sh": solving("cp word out"),
+    },
     "heredoc": {
         "environment/Dockerfile": BASE + "RUN <<EOF\necho right > word\nchmod 644 word\nEOF\n",
         "solution/solve.sh": solving("cp word out"),

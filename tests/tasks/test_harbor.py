@@ -1,9 +1,7 @@
 """Harbor's features, on a real Docker engine."""
 
-import functools
 import json
 import os
-import subprocess
 
 import gymnasium as gym
 import pytest
@@ -30,6 +28,7 @@ from support import containers_of
 from toolgym import InfrastructureError, InputError, audit
 from toolgym.errors import BadRowError
 from toolgym_sandboxes.backends.docker import engine
+from toolgym_sandboxes.backends.docker.images import has_buildkit
 from toolgym_tasks.cheats import PYTEST_CHEATS
 
 pytestmark = pytest.mark.slow
@@ -39,14 +38,8 @@ make = harbor_tasks.make
 LOOK_UP = "{ echo nameserver 127.0.0.1 > /etc/resolv.conf; getent hosts packages.invalid; }"
 
 
-@functools.cache
-def has_buildkit():
-    command, environment = ["sh", "-c", "docker build --help"], os.environ | {"DOCKER_BUILDKIT": "1"}
-    return b"--progress" in subprocess.run(command, env=environment, capture_output=True, check=False).stdout
-
-
 def require_builder(feature):
-    if feature in ("chmod", "heredoc") and not has_buildkit():
+    if feature in ("chmod", "heredoc", "lenient copy") and not has_buildkit():
         pytest.skip("there is no docker command that can use BuildKit")
     if feature == "heredoc" and int(engine().version()["Version"].partition(".")[0]) < 23:
         pytest.skip("heredocs need Docker 23")
@@ -68,6 +61,11 @@ def test_a_failed_buildkit_build_shows_its_output(docker, make):
     dockerfile = FEATURES["chmod"]["environment/Dockerfile"] + "RUN echo no such $((6 * 7)); false"
     with pytest.raises(InfrastructureError, match=r"(?s)BuildKit.*no such 42"):
         shell(make(files=FEATURES["chmod"] | {"environment/Dockerfile": dockerfile}), "true")
+
+
+def test_a_failed_command_is_not_built_twice(docker, make):
+    with pytest.raises(InfrastructureError, match=r"environment: The command .* non-zero code: 3$"):
+        shell(make(files={"environment/Dockerfile": BASE + "RUN exit 3"}), "true")
 
 
 def test_buildkit_without_the_docker_command_is_named(docker, make, monkeypatch):

@@ -4,15 +4,15 @@ import hashlib
 import logging
 import os
 import re
-import shutil
 import subprocess
 import threading
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from docker.errors import ImageNotFound
+from docker.errors import APIError, ImageNotFound
 
 from toolgym.errors import InfrastructureError
 from toolgym_sandboxes.backends.docker.client import address, engine, engine_errors
@@ -31,6 +31,8 @@ _PROXIES = [
     case(f"{kind}_proxy") for kind in ("http", "https", "ftp", "no", "all") for case in (str, str.upper)
 ]
 _FIRST_WITH_HEREDOCS = 23
+_INSTALL = "install the docker command, with buildx"
+_HELP_SECONDS = 60
 _SHOWN = 600
 
 _building: dict[str, threading.Lock] = {}
@@ -65,56 +67,104 @@ def build(
     with _building.setdefault(tag, threading.Lock()), engine_errors(f"build {context}"):
         if not engine().images(tag, quiet=True):
             logger.info("Building the image of %s.", context)
-            builder = _with_buildkit if _HEREDOC.search(text) or _BUILDKIT_SYNTAX.search(text) else _classic
-            builder(context, name, tag, timeout, arguments, target)
+            job = _Build(context, name, tag, timeout, arguments, target)
+            if _HEREDOC.search(text) or _BUILDKIT_SYNTAX.search(text):
+                job.with_buildkit()
+            else:
+                job.classic()
     return tag
 
 
-def _classic(
-    context: Path, name: str, tag: str, timeout: float, arguments: Mapping[str, str], target: str | None
-) -> None:
-    deadline = time.monotonic() + timeout
-    options = {"dockerfile": name, "buildargs": arguments, "target": target, "use_config_proxy": False}
-    for event in engine().build(
-        str(context), tag=tag, decode=True, timeout=timeout, rm=True, forcerm=True, **options
-    ):
-        if "error" in event:
-            raise InfrastructureError(f"Docker failed to build {context}: {event['error'].strip()}")
-        if time.monotonic() > deadline:
-            raise InfrastructureError(f"building {context} took over {timeout:g} s")
+def has_buildkit() -> bool:
+    """The SDK cannot drive BuildKit. The docker command can, and since version 23 it needs buildx to."""
+    try:
+        return "--progress" in _docker_build("--help", timeout=_HELP_SECONDS)
+    except (OSError, subprocess.SubprocessError):
+        return False
 
 
-def _with_buildkit(
-    context: Path, name: str, tag: str, timeout: float, arguments: Mapping[str, str], target: str | None
-) -> None:
-    """The SDK cannot drive BuildKit, so this runs the docker command."""
-    if not shutil.which("docker"):
-        raise InfrastructureError(f"{context / name} needs BuildKit: install the docker command, with buildx")
-    command = ["docker", "build", "--progress=plain", f"--tag={tag}", f"--file={name}"]
-    command += [f"--target={target}"] if target else []
-    if not engine().networks(names=["bridge"]):  # BuildKit would fail at the first RUN
-        command.append("--network=none")
-    # Empty values keep the command from passing on the user's proxy settings, passwords included.
-    command += [
-        f"--build-arg={key}={value}" for key, value in {**dict.fromkeys(_PROXIES, ""), **arguments}.items()
-    ]
+def _docker_build(*words: str, timeout: float, folder: Path | None = None) -> str:
     # Another builder would keep the image to itself.
     environment = {**os.environ, "DOCKER_BUILDKIT": "1", "BUILDX_BUILDER": "", "DOCKER_HOST": address()}
-    try:
-        subprocess.run(
-            [*command, "."],
-            cwd=context,
-            env=environment,
-            input=b"",
-            capture_output=True,
-            timeout=timeout,
-            check=True,
+    return subprocess.check_output(
+        ["docker", "build", *words],
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        timeout=timeout,
+    )
+
+
+@dataclass(frozen=True)
+class _Build:
+    context: Path
+    dockerfile: str
+    tag: str
+    timeout: float
+    arguments: Mapping[str, str]
+    target: str | None
+
+    def classic(self) -> None:
+        """BuildKit accepts more Dockerfiles, so it gets those that fail other than in a command."""
+        try:
+            fault = self._classic_fault()
+        except APIError as error:
+            fault = {"message": str(error.explanation)}
+        if fault is None:
+            return
+        if "code" in fault or not has_buildkit():
+            hint = "" if "code" in fault else f". If it needs BuildKit, {_INSTALL}"
+            raise InfrastructureError(
+                f"Docker failed to build {self.context}: {fault['message'].strip()}{hint}"
+            )
+        self.with_buildkit()
+
+    def with_buildkit(self) -> None:
+        if not has_buildkit():
+            raise InfrastructureError(f"{self.context / self.dockerfile} needs BuildKit: {_INSTALL}")
+        # Empty values keep the command from passing on the user's proxy settings, passwords included.
+        arguments = {**dict.fromkeys(_PROXIES, ""), **self.arguments}
+        words = ["--progress=plain", f"--tag={self.tag}", f"--file={self.dockerfile}"]
+        words += [f"--build-arg={name}={value}" for name, value in arguments.items()]
+        words += [f"--target={self.target}"] if self.target else []
+        if not engine().networks(names=["bridge"]):  # BuildKit would fail at the first RUN
+            words.append("--network=none")
+        try:
+            _docker_build(*words, ".", timeout=self.timeout, folder=self.context)
+        except subprocess.TimeoutExpired:
+            raise self._too_slow() from None
+        except subprocess.CalledProcessError as error:
+            cause = error.output.strip()[-_SHOWN:]
+            is_old = int(engine().version()["Version"].partition(".")[0]) < _FIRST_WITH_HEREDOCS
+            if is_old and _HEREDOC.search((self.context / self.dockerfile).read_text("utf-8", "replace")):
+                cause += "\nBefore Docker 23, a heredoc needs the first line `# syntax=docker/dockerfile:1`."
+            raise InfrastructureError(
+                f"Docker failed to build {self.context} with BuildKit: {cause}"
+            ) from None
+
+    def _classic_fault(self) -> dict[str, Any] | None:
+        """It has a `message`, and a `code` if a command failed."""
+        deadline = time.monotonic() + self.timeout
+        events = engine().build(
+            str(self.context),
+            dockerfile=self.dockerfile,
+            tag=self.tag,
+            buildargs=self.arguments,
+            target=self.target,
+            timeout=self.timeout,
+            decode=True,
+            rm=True,
+            forcerm=True,
+            use_config_proxy=False,
         )
-    except subprocess.TimeoutExpired:
-        raise InfrastructureError(f"building {context} took over {timeout:g} s") from None
-    except subprocess.CalledProcessError as error:
-        cause = error.stderr.decode(errors="replace").strip()[-_SHOWN:]
-        is_old = int(engine().version()["Version"].partition(".")[0]) < _FIRST_WITH_HEREDOCS
-        if is_old and _HEREDOC.search((context / name).read_text("utf-8", "replace")):
-            cause += "\nBefore Docker 23, a heredoc needs the first line `# syntax=docker/dockerfile:1`."
-        raise InfrastructureError(f"Docker failed to build {context} with BuildKit: {cause}") from None
+        for event in events:
+            if "error" in event:
+                return {"message": event["error"], **event.get("errorDetail", {})}
+            if time.monotonic() > deadline:
+                raise self._too_slow()
+        return None
+
+    def _too_slow(self) -> InfrastructureError:
+        return InfrastructureError(f"building {self.context} took over {self.timeout:g} s")
