@@ -1,5 +1,7 @@
 import functools
 import os
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -73,6 +75,29 @@ def local():
 @pytest.fixture(scope="session")
 def docker():
     return require_sandbox("docker")
+
+
+@pytest.fixture(scope="session")
+def kubernetes():
+    if not os.environ.get("TOOLGYM_KUBERNETES"):  # so that nobody's own cluster is used by accident
+        pytest.skip("TOOLGYM_KUBERNETES does not name the settings of a cluster for tests")
+    return require_sandbox("kubernetes")
+
+
+@pytest.fixture
+def load_into_cluster(kubernetes, tmp_path):
+    """Copies an image from Docker to the cluster, with a command such as `kind load image-archive`."""
+    if not (command := os.environ.get("TOOLGYM_TEST_LOAD_IMAGE")):
+        pytest.skip("TOOLGYM_TEST_LOAD_IMAGE does not name a command that loads an image's archive")
+
+    def load(image):
+        from toolgym_sandboxes.backends.docker import engine
+
+        with (archive := tmp_path / "image.tar").open("wb") as file:
+            file.writelines(engine().get_image(image))
+        subprocess.run([*shlex.split(command), archive], check=True)
+
+    return load
 
 
 def require_engine(engine):

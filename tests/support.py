@@ -273,6 +273,23 @@ def containers_of(process):
     return [each["Id"] for each in engine().containers(all=True, filters={"label": f"{LABEL}={process}"})]
 
 
+def kubectl():
+    from toolgym_sandboxes.backends.kubernetes.cluster import Cluster
+    from toolgym_sandboxes.backends.kubernetes.manifests import Settings
+
+    cluster = Cluster(Settings.load())
+    return cluster._core, cluster._batch, cluster.namespace
+
+
+def pods_of(process):
+    """A process's pods, and its Jobs too."""
+    core, batch, namespace = kubectl()
+    listings = core.list_namespaced_pod, batch.list_namespaced_job
+    return [
+        own for ask in listings for own in ask(namespace, label_selector=f"toolgym.sandbox={process}").items
+    ]
+
+
 def processes_with(word):
     """The processes of this machine, in sandboxes or not, with `word` in their command line."""
     import psutil

@@ -118,7 +118,9 @@ def _installed_here(
             return None
         is_editable = '"editable": true' in (own.read_text("direct_url.json") or "")
         is_pure = "-none-any" in (own.read_text("WHEEL") or "")
-        takes_it = SpecifierSet(own.metadata.get("Requires-Python") or "").contains(python.version, True)
+        takes_it = SpecifierSet(str(own.metadata.json.get("requires_python", ""))).contains(
+            python.version, True
+        )
         if is_editable or not own.read_text("RECORD") or not (python.is_like_ours or (is_pure and takes_it)):
             return None
         found[canonicalize_name(wanted.name)] = own

@@ -96,6 +96,7 @@ class Worker:
         settings = {
             "confined": self.container.confined,
             "has_cgroup": self.container.has_cgroup,
+            "has_network": self.container.has_network,
             "folders": list(self.container.folders),
             "memory": limits.memory_mb * MIB,
             "disk": limits.disk_mb * MIB,

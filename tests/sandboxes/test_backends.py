@@ -61,7 +61,11 @@ def test_a_new_backend_runs_terminal_tasks(docker):
 @pytest.mark.parametrize(
     ("task", "name", "cause"),
     [
-        ("Code", "toi", "there is no sandbox toi; choose from auto, docker, local, toy, unconfined"),
+        (
+            "Code",
+            "toi",
+            "there is no sandbox toi; choose from auto, docker, kubernetes, local, toy, unconfined",
+        ),
         ("Code", "toy_sandbox:Missing", "cannot load the sandbox toy_sandbox:Missing"),
         ("Code", "toy_sandbox:spawn", "not a subclass"),
         ("Terminal", "toy", "an image needs a sandbox such as docker, not toy"),
@@ -73,14 +77,19 @@ def test_an_unusable_backend_is_named(task, name, cause):
         gym.make(f"toolgym/{task}-v0", sandbox=name)
 
 
+@pytest.fixture(params=["docker", pytest.param("kubernetes", marks=pytest.mark.long)])
+def with_images(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture(params=["pooled", "container"])
-def sandbox(request, docker):
+def sandbox(request, with_images):
     if request.param == "pooled":
-        with SandboxPool(docker) as pool, pool.open() as sandbox:
+        with SandboxPool(with_images) as pool, pool.open() as sandbox:
             yield sandbox
     else:
         spec = {"image": default_image(), "memory_mb": 128, "disk_mb": 8, "environment": {}}
-        with ContainerSandbox(find_backend(docker)(), **spec) as sandbox:
+        with ContainerSandbox(find_backend(with_images)(), **spec) as sandbox:
             yield sandbox
 
 

@@ -13,11 +13,18 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from support import containers_of, eventually, processes_with
+from support import containers_of, eventually, pods_of, processes_with
 from toolgym import InfrastructureError
 from toolgym_sandboxes import Limits, SandboxExhaustedError, SandboxPool
 
 LIMITS = Limits(memory_mb=128, processes=16, disk_mb=8, output_mb=1)
+
+
+@pytest.fixture(
+    scope="module", params=["local", "docker", pytest.param("kubernetes", marks=pytest.mark.long)]
+)
+def backend(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="module")
@@ -105,14 +112,20 @@ def test_files_go_in_and_out(sandbox):
         sandbox.put("/usr/x", "text")
 
 
-def test_there_is_no_network(sandbox):
+def test_there_is_no_network(sandbox, backend):
     with socket.create_server(("127.0.0.1", 0)) as server:
         code = (
             f"import socket; print(socket.if_nameindex()); socket.create_connection({server.getsockname()})"
         )
         result = sandbox.run_python(code)
-    assert "ConnectionRefusedError" in result.stderr
-    assert "eth" not in result.stdout
+    if backend == "kubernetes":  # a pod always has an interface
+        assert "Error" in result.stderr
+        api = "os.environ['KUBERNETES_SERVICE_HOST'], os.environ['KUBERNETES_SERVICE_PORT']"
+        reached = sandbox.run_python(f"import os, socket; socket.create_connection(({api}), 1)")
+        assert reached.stderr.splitlines()[-1].startswith(("PermissionError", "TimeoutError"))
+    else:
+        assert "ConnectionRefusedError" in result.stderr
+        assert "eth" not in result.stdout
 
 
 def test_the_users_files_variables_and_processes_are_out_of_sight(backend, tmp_path, monkeypatch):
@@ -123,7 +136,9 @@ def test_the_users_files_variables_and_processes_are_out_of_sight(backend, tmp_p
         seen = sandbox.run("env; cat /proc/*/environ /proc/*/cmdline").stdout
         assert "hidden" not in seen
         assert "pytest" not in seen
-        assert sandbox.run("id -u").stdout == "65534\n"
+        assert int(sandbox.run("id -u").stdout) in (
+            range(20_000, 65_000) if backend == "kubernetes" else [65534]
+        )
         writable = sandbox.run(r"find / -path /proc -prune -o -maxdepth 2 -type d -writable -print").stdout
         assert set(writable.split()) - {"/dev/mqueue"} == {"/tmp", "/dev/shm"}
 
@@ -252,6 +267,7 @@ input()
     assert eventually(lambda: not processes_with(nap))
     assert eventually(lambda: not any(map(is_alive, family)))
     assert backend != "docker" or eventually(lambda: not containers_of(parent.pid))
+    assert backend != "kubernetes" or eventually(lambda: not pods_of(parent.pid))
 
 
 def is_alive(process):

@@ -43,7 +43,7 @@ def main(settings: dict[str, Any]) -> None:
     _limit(resource.RLIMIT_FSIZE, settings["disk"])
     if confined:
         kernel.set_private(True)
-        kernel.filter_system_calls()
+        kernel.filter_system_calls(settings["has_network"])
     if not settings["has_cgroup"] and confined:
         _limit(resource.RLIMIT_NPROC, settings["processes"])
     folders = {Path(name): Path(name).stat().st_mode for name in settings["folders"]}

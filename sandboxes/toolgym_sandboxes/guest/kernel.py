@@ -35,6 +35,7 @@ _ONLY_ON_ITSELF = {
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06
 _ALLOW, _REFUSE = (_RETURN, 0, 0, 0x7FFF0000), (_RETURN, 0, 0, 0x00050000 | errno.EPERM)
 _NUMBER_AT, _ARCHITECTURE_AT, _FIRST_ARGUMENT_AT = 0, 4, 16
+_SOCKET, _UNIX_FAMILY = (41, 198), 1
 _X32_CALLS = 0x40000000
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -46,7 +47,7 @@ def set_private(private: bool) -> None:
         _prctl(_SET_DUMPABLE, int(not private))
 
 
-def filter_system_calls() -> None:
+def filter_system_calls(has_network: bool) -> None:
     column, architecture = _ARCHITECTURES[os.uname().machine]
     steps = [(_LOAD, 0, 0, _ARCHITECTURE_AT), (_IF_EQUAL, 1, 0, architecture), _REFUSE]
     steps += [(_LOAD, 0, 0, _NUMBER_AT), (_IF_AT_LEAST, 0, 1, _X32_CALLS), _REFUSE]
@@ -55,6 +56,9 @@ def filter_system_calls() -> None:
     for numbers in _ONLY_ON_ITSELF.values():
         steps += [(_IF_EQUAL, 0, 4, numbers[column]), (_LOAD, 0, 0, _FIRST_ARGUMENT_AT)]
         steps += [(_IF_EQUAL, 0, 1, 0), _ALLOW, _REFUSE]
+    if has_network:
+        steps += [(_IF_EQUAL, 0, 4, _SOCKET[column]), (_LOAD, 0, 0, _FIRST_ARGUMENT_AT)]
+        steps += [(_IF_EQUAL, 0, 1, _UNIX_FAMILY), _ALLOW, _REFUSE]
     steps.append(_ALLOW)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
