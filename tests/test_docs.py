@@ -32,7 +32,7 @@ def examples(page):
     ],
 )
 def test_a_pages_examples_run(page, tiny_model, tmp_path, request):
-    if page.name in ("sandboxes.md", "code-tasks.md"):
+    if page.name in ("sandboxes.md", "repo-tasks.md", "code-tasks.md"):
         request.getfixturevalue("local")
     script = "\n".join(examples(page)).replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model("talker"))
     (tmp_path / "example.py").write_text(script, encoding="utf-8")
@@ -91,7 +91,7 @@ def test_every_setting_is_explained():
     "module",
     [
         *("toolgym", "toolgym.verifiers", "toolgym_sandboxes", "toolgym_agent", "toolgym_trainer"),
-        *(f"toolgym_tasks.{name}" for name in ("math", "code", "terminal", "sql", "search")),
+        *(f"toolgym_tasks.{name}" for name in ("math", "code", "repo", "terminal", "sql", "search")),
         "toolgym_trainer.bridges",
     ],
 )

@@ -31,12 +31,12 @@ MODEL_HELP = "A hub id, a folder or a run folder; with --base-url, the endpoint'
 
 
 @contextmanager
-def new_episodes_file(path: Path | None) -> Iterator[TextIO | None]:
+def new_jsonl_file(path: Path | None, option: str = "--out") -> Iterator[TextIO | None]:
     if path is None:
         yield None
         return
     if path.suffix != ".jsonl":
-        raise InputError(f"--out must name a .jsonl file, not {path}")
+        raise InputError(f"{option} must name a .jsonl file, not {path}")
     if path.exists():
         raise InputError(f"{path} exists already; name another file")
     try:

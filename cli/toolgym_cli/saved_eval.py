@@ -11,7 +11,7 @@ from toolgym import ChatEnv, InputError
 from toolgym.errors import describe
 from toolgym_agent import StopReason, Trajectory, load_episodes
 from toolgym_agent.storage import write_episodes
-from toolgym_cli.options import new_episodes_file
+from toolgym_cli.options import new_jsonl_file
 from toolgym_cli.terminal import note
 from toolgym_trainer.rollout.tasks import row_key
 from toolgym_trainer.system import files
@@ -48,7 +48,7 @@ def saved_eval(
     if out.suffix == ".jsonl" and out.exists():
         raise InputError(f"{out} exists already; go on with --resume, or name another file")
     try:
-        with new_episodes_file(out) as new:
+        with new_jsonl_file(out) as new:
             files.write_text(beside, json.dumps(record))
             yield [], new
     finally:

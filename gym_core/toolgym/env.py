@@ -86,6 +86,8 @@ class ChatEnv(gym.Env[list[Message], Action]):
     plays_several_seats = False
     hears_cut_off_replies = runs_a_program = counts_tokens = False  # see `toolgym.interface.Traits`
     skip_bad_rows = True
+    _has_one_way = True  # if false, other calls than the solution's may be right, so the audit varies none
+    _is_validating = False  # whether rows are being validated, so that no verdict may be taken for granted
     needs_tools = False  # whether a model cannot win without them, although `solution()` can
     user: Callable[[list[Message], Task], str | None] | None = None  # `SimulatedUser` sets it
 

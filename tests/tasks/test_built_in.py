@@ -18,7 +18,8 @@ FILES = {
     "HotpotQA": "hotpotqa/hotpotqa_train.json",
 }
 SANDBOXES = {"Code": "local", "HumanEval": "local", "MBPP": "local", "APPS": "local", "Terminal": "docker"}
-NEED_ARGUMENTS = ("SkyRL", "Verifiers")  # test_libraries.py checks them
+SANDBOXES["Repo"] = "local"
+NEED_ARGUMENTS = ("SkyRL", "Verifiers", "SWEBench")  # test_libraries.py and test_repo_images.py check them
 MARKS = dict.fromkeys([*SANDBOXES, *FILES], pytest.mark.slow) | {"Terminal": pytest.mark.long}
 NAMES = [
     pytest.param(spec.name, marks=MARKS.get(spec.name, ()))

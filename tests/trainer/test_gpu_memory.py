@@ -117,7 +117,7 @@ def test_the_tinker_server_sizes_vllm_too(shaped, gpus):
     assert (0.2 < share.utilization < 0.5, share.sleeps) == (True, False)
 
 
-@pytest.mark.parametrize("task", ["gsm8k", "code", "sql", "search"])
+@pytest.mark.parametrize("task", ["gsm8k", "code", "sql", "search", "repo"])
 @pytest.mark.parametrize("stated", [[], ["sampler.args.gpu_memory_utilization=null"]])
 def test_the_recipes_for_eight_gpus_fit_and_leave_room_for_the_transfer(shaped, gpus, task, stated):
     recipe = shaped("3.5-9b", f"{task}-8gpu", *stated)
@@ -126,6 +126,10 @@ def test_the_recipes_for_eight_gpus_fit_and_leave_room_for_the_transfer(shaped, 
     assert [
         (1 - share.utilization) * 80 > 3.9 and not share.sleeps for share in share_gpus(recipe, 2000)
     ] == [True] * 4
+
+
+def test_the_repository_recipe_fits_one_gpu(shaped, gpus):
+    assert dry_run(shaped("3.5-4b", "repo-1gpu"), gpu_gib=79).problems == []
 
 
 def test_the_recipe_for_a_30b_mixture_fits_eight_gpus(shaped, gpus):

@@ -62,15 +62,17 @@ def test_a_name_stands_for_its_section_and_another_drops_the_rest():
     [
         ("gsm8k", "gsm8k/test.jsonl"),
         ("code", "apps/train"),
+        ("repo", None),
         ("sql", "spider/dev.json"),
         ("search", "hotpotqa/hotpotqa_train.json"),
     ],
 )
 def test_the_gpu_recipes_suit_their_tasks_and_backends(public_data, request, task, data, gpus):
-    if task == "code":
+    if task in ("code", "repo"):
         request.getfixturevalue("local")
     folders = [f"env.kwargs.databases={public_data}/spider/database"] * (task == "sql")
-    small = "backend.kwargs.device=cpu", "rollout.slots=1", f"env.kwargs.data={public_data / data}"
+    small = "backend.kwargs.device=cpu", "rollout.slots=1"
+    folders += [f"env.kwargs.data={public_data / data}"] if data else []
     recipe = load_recipe(f"{task}-{gpus}gpu", [*small, *folders])
     assert recipe.backend.kwargs.get("ranks", 1) + len(recipe.sampler.gpus) == gpus
     make_backend(recipe.backend.name, recipe.model, recipe.backend.kwargs)

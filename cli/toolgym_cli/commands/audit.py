@@ -78,7 +78,7 @@ def audit(
         )
     review = None
     # A verifier may print, or run a probe that does.
-    with redirect_stdout(sys.stderr), options.new_episodes_file(out) as file:
+    with redirect_stdout(sys.stderr), options.new_jsonl_file(out) as file:
         if is_run:
             named = {task.strict_verifier for task in RunFolder(run).recipe().tasks.values()}
             strict = strict or (named.pop() if len(named) == 1 and not judge else None)

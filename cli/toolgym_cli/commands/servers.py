@@ -12,7 +12,7 @@ from typer import Argument, Option
 from toolgym.errors import require_extra
 from toolgym_agent import Proxy
 from toolgym_agent.storage import write_episodes
-from toolgym_cli.options import Host, Port, new_episodes_file
+from toolgym_cli.options import Host, Port, new_jsonl_file
 from toolgym_cli.policies import local_policy
 from toolgym_cli.terminal import note
 
@@ -49,7 +49,7 @@ def proxy(
                     note(f"Clients need OPENAI_BASE_URL={server.base_url} OPENAI_API_KEY={shown}", "bold")
                     await stopped.wait()
 
-    with new_episodes_file(out) as file:
+    with new_jsonl_file(out) as file:
         asyncio.run(run(file))
 
 

@@ -189,8 +189,8 @@ class Arguments:
             yield from schema["enum"][:6]
         elif isinstance(value, str) and set(words_of(name)) & CODE and " " in value:
             for asked in self._asked_literals(value)[:3]:
-                others = [int(asked) + 1] if asked.isdigit() else self._kin_of(asked)
-                for other in [own for own in others if own != asked][:_FROM_EACH_SOURCE] or [NONSENSE]:
+                kin = [int(asked) + 1] if asked.isdigit() else self._kin_of(asked)
+                for other in [own for own in kin if own != asked][:_FROM_EACH_SOURCE] or [NONSENSE]:
                     yield str(other).join(re.split(rf"(?<!\w){re.escape(asked)}(?!\w)", value))
             yield from [match[1]] if (match := _CONDITION.match(value)) else []
         elif isinstance(value, str) and set(words_of(name)) & (_REMARKS | _PROSE):

@@ -137,7 +137,7 @@ class Probing:
             self._before = []
         elif with_nonsense and not acts:
             self._count("unchecked_answer", "", with_nonsense, 0.0, tally=shared.of_calls)
-        can_vary = solution.reward >= FULL_REWARD or self._group
+        can_vary = self._env._has_one_way and (solution.reward >= FULL_REWARD or self._group)
         if not can_vary or self._index in shared.noted[NO_REPLAY]:
             return
         mistakes = Mistakes(

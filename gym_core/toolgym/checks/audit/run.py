@@ -159,7 +159,7 @@ class _Auditor:
             for own in solutions
             for made in own.calls
         )
-        if acts and not effects.sees_state:
+        if acts and not effects.sees_state and chat_env(self._env)._has_one_way:
             self.notes[_UNSEEN_STATE] = None
         return Shared(self.player, self._of_words, self._of_calls, effects, solutions, self._noted, deadline)
 
