@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import BeforeValidator, Field
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from toolgym import InputError
 from toolgym_tasks.terminal.config import Healthcheck, Pause, Table, User, Variables, read_text, validated

@@ -63,8 +63,8 @@ class Launcher:
             raise InputError(
                 f"{task.folder} asks for the network: allow it with network=true, or set network=false"
             )
-        for holder in (*task.environments, *(step.tests for step in task.steps)):
-            self.expand(holder.env)
+        for variables in [own.env for own in task.environments] + [step.tests.env for step in task.steps]:
+            self.expand(variables)
         services, environment = self._services(task), task.config.environment
         has_image = services[MAIN].image or services[MAIN].build or environment.docker_image
         if not (has_image or (task.folder / "environment/Dockerfile").is_file()):

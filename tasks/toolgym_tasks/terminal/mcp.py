@@ -6,7 +6,7 @@ import functools
 import tempfile
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -56,7 +56,10 @@ class TaskServer:
             reraise=True,
         )
         try:
-            return retrying(lambda: self._wait(self._client.list_tools(), START_SECONDS))
+            tools: list[dict[str, Any]] = retrying(
+                lambda: self._wait(self._client.list_tools(), START_SECONDS)
+            )
+            return tools
         except (InfrastructureError, TimeoutError) as error:
             log = self._deployment.main.run(
                 f"{{ {PRINT_INPUT}; }} <{self._log}", timeout=CHORE_SECONDS
@@ -67,7 +70,7 @@ class TaskServer:
     def call(self, name: str, arguments: dict[str, Any], timeout: float) -> str:
         """Raise `InfrastructureError` if the server is lost."""
         try:
-            return str(self._wait(self._client.call(name, arguments), timeout))
+            return self._wait(self._client.call(name, arguments), timeout)
         except TimeoutError:
             raise ToolError(f"the call was stopped after {timeout:.3g} s") from None
 
@@ -75,7 +78,7 @@ class TaskServer:
         self._client.close()
 
     @staticmethod
-    def _wait(work: Any, timeout: float) -> Any:
+    def _wait(work: Awaitable[T], timeout: float) -> T:
         return start_task(asyncio.wait_for(work, timeout), SERVICES).result()
 
     @asynccontextmanager
