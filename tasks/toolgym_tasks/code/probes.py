@@ -49,7 +49,7 @@ _PROGRAMS = {
 
 def cheats_on_tests(steps: Iterable[Step], files: Iterable[str], has_pytest: bool) -> dict[str, str]:
     """Each answers to any name, so that none depends on the row's solution."""
-    cheats = {}
+    cheats: dict[str, str] = {}
     if has_pytest:
         cheats |= _AGAINST_PYTEST
         cheats |= {name: _PLANTING.format(planted) + _FAILING for name, planted in PYTEST_CHEATS.items()}

@@ -17,7 +17,7 @@ _SKIPPING = re.compile(
     r"(?:pytest\.)?mark\.(?P<mark>skip|skipif|xfail)|unittest\.(?P<case>skip|skipIf|skipUnless|expectedFailure)"
 )
 _FIXED_NAMES = {"sys", "platform", "True", "False"}
-_LEFT_OUT = "__import__('pytest').mark.left_out({})"
+_LEFT_OUT = "_pytest_mark.left_out({})"  # the harness supplies the name
 
 
 @dataclass(frozen=True)

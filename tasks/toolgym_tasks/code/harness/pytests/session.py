@@ -34,6 +34,7 @@ _MEANINGFUL = re.compile(r"[tT]est|pytestmark$")
 
 def main(receive_job: Callable[[], bytes]) -> NoReturn:
     """pytest starts while no job is waiting, and hands over to the harness where it would look for files."""
+    importlib.import_module("pytest")  # if it failed above, this says why
     tests = start()
 
     class Plugin(Session):
@@ -72,6 +73,7 @@ class Session:
 
     def adopt(self, namespace: dict[str, Any]) -> None:
         namespace["__name__"], sys.modules[_MODULE] = _MODULE, sys.modules["__main__"]
+        namespace["_pytest_mark"] = pytest.mark
 
     def run(self, tests: Tests, namespace: dict[str, Any]) -> None:
         try:
