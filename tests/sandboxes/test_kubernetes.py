@@ -4,10 +4,12 @@ import asyncio
 import json
 import os
 import random
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -29,6 +31,37 @@ SPEC = {"image": default_image(), "memory_mb": 128, "disk_mb": 8, "environment":
 def nothing_is_left(kubernetes):
     yield
     assert eventually(lambda: not pods_of(os.getpid()))
+
+
+def test_the_documented_rights_are_enough(settings, tmp_path, monkeypatch):
+    from kubernetes import client
+    from ruamel.yaml import YAML
+
+    page = (Path(__file__).parents[2] / "docs/kubernetes.md").read_text(encoding="utf-8")
+    rules = [
+        {"apiGroups": ["*"], "resources": re.findall("`(.*?)`", kinds), "verbs": re.findall("`(.*?)`", verbs)}
+        for kinds, verbs in re.findall(r"(?m)^\| (`.*`) \| (`.*) \|$", page)
+    ]
+    core, name = kubectl()[0], f"rights-{os.getpid()}"
+    rights, named = client.RbacAuthorizationV1Api(core.api_client), {"metadata": {"name": name}}
+    core.create_namespace(named)
+    try:
+        core.create_namespaced_service_account(name, named)
+        rights.create_namespaced_role(name, named | {"rules": rules})
+        role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name}
+        subjects = [{"kind": "ServiceAccount", "name": name}]
+        rights.create_namespaced_role_binding(name, named | {"roleRef": role, "subjects": subjects})
+        token = core.create_namespaced_service_account_token(name, name, {"spec": {"audiences": []}})
+        config = YAML(typ="safe").load(Path(os.environ["KUBECONFIG"]))
+        config["users"][0]["user"] = {"token": token.status.token}
+        (tmp_path / "kubeconfig").write_text(json.dumps(config))
+        with monkeypatch.context() as patch:
+            patch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+            settings(namespace=name)
+            with ContainerSandbox(find_backend("kubernetes")(), **SPEC) as sandbox:
+                assert sandbox.run("echo fine").stdout == "fine\n"
+    finally:
+        core.delete_namespace(name)
 
 
 @pytest.fixture
@@ -69,7 +102,7 @@ def test_a_pod_has_limits_and_no_privileges_or_token(settings):
         ),
         ({}, "Not An Image", InfrastructureError, "InvalidImageName"),
         ({"namespace": "absent"}, None, InfrastructureError, '"absent" not found'),
-        ({"pod": {"nodeSelecter": {}}}, None, InfrastructureError, "unknown field.*nodeSelecter"),
+        ({"pod": {"nodeSelecter": {}}}, None, InputError, "a bad nodeSelecter"),
         ({"pod": {"hostNetwork": True}}, None, InputError, "cannot set hostNetwork"),
         ({"cpu": 1}, None, InputError, "its keys are namespace, cpus"),
     ],

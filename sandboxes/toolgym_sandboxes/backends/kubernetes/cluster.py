@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
+import pydantic
 import urllib3
 import websocket
 from kubernetes import client, config, watch
 from kubernetes.stream import ws_client
 
-from toolgym.errors import InfrastructureError, describe
-from toolgym_sandboxes.backends.kubernetes.manifests import CONTAINER, NAME_LABEL, POLICY, Settings
+from toolgym.errors import InfrastructureError, InputError, describe
+from toolgym_sandboxes.backends.kubernetes.manifests import CONTAINER, NAME_LABEL, POLICY, VARIABLE, Settings
 
 _SOON = {"_request_timeout": 30}
 _CONNECTIONS = 256
@@ -78,7 +79,11 @@ class Cluster:
 
     def create(self, job: Mapping[str, Any]) -> None:
         with cluster_errors(f"create a Job in {self.namespace}"):
-            self._batch.create_namespaced_job(self.namespace, job, field_validation="Strict", **_SOON)
+            try:
+                self._batch.create_namespaced_job(self.namespace, job, field_validation="Strict", **_SOON)
+            except pydantic.ValidationError as error:
+                fault = error.errors()[0]
+                raise InputError(f"{VARIABLE}: `pod` has a bad {fault['loc'][-1]}: {fault['msg']}") from None
 
     def extend(self, job: str, seconds: int) -> None:
         with cluster_errors("set a Job's deadline"):
@@ -93,6 +98,7 @@ class Cluster:
         """Wait for the Job's pod. One that cannot be scheduled has time for the cluster to grow."""
         until, state = time.monotonic() + self._settings.start_seconds, ""
         options = {"label_selector": f"{NAME_LABEL}={job}", "timeout_seconds": 2, **_SOON}
+        options["resource_version"] = "0"  # from the API's cache: waiting for the newest state can time out
         with cluster_errors("start a pod"):
             while time.monotonic() < until and not closed.is_set():
                 for event in watch.Watch().stream(self._core.list_namespaced_pod, self.namespace, **options):
