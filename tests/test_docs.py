@@ -32,7 +32,7 @@ def examples(page):
     ],
 )
 def test_a_pages_examples_run(page, tiny_model, tmp_path, request):
-    if page.name in ("sandboxes.md", "repo-tasks.md", "code-tasks.md"):
+    if page.name in ("sandboxes.md", "repo-tasks.md", "data-analysis.md", "code-tasks.md"):
         request.getfixturevalue("local")
     script = "\n".join(examples(page)).replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model("talker"))
     (tmp_path / "example.py").write_text(script, encoding="utf-8")

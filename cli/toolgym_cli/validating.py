@@ -36,12 +36,10 @@ def validate_rows(subject: Subject, runs: int, out: Path | None, jobs: int, as_j
                 elif result.status != "sound" and not as_json:
                     print(plain(f"{result.status:11}row {result.index}: {result.reason}"), file=printed)
     counts = Counter(result.status for result in results)
-    summary = (
-        f"{len(results)} rows: {', '.join(f'{count} {status}' for status, count in counts.most_common())}"
-    )
+    summary = f"Of {len(results)}: {', '.join(f'{count} {status}' for status, count in counts.most_common())}"
     print(json.dumps([dataclasses.asdict(result) for result in results]) if as_json else summary)
     if out:
-        note(f"Wrote {counts['sound']} rows to {out}." if counts["sound"] else "There is no row to write.")
+        note(f"The sound rows are in {out}." if counts["sound"] else "There is no row to write.")
     return counts["sound"] == len(results)
 
 

@@ -5,12 +5,13 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -97,7 +98,7 @@ def gather(requirements: list[Requirement], python: Interpreter) -> Path:
 
     def build(site: Path) -> None:
         if own is None:
-            _pip_install(requirements, python, site)
+            _install(requirements, python, site)
         else:
             _copy(own.values(), site)
         _finish(site, python)
@@ -139,8 +140,20 @@ def _copy(distributions: Iterable[metadata.Distribution], site: Path) -> None:
                 shutil.copy2(source, site / file)
 
 
+def _install(requirements: list[Requirement], python: Interpreter, site: Path) -> None:
+    """pip reads markers for the Python that runs it, so it leaves out what only the sandbox's needs."""
+    _pip_install(requirements, python, site)
+    installed = list(metadata.distributions(path=[str(site)]))
+    versions = {canonicalize_name(own.name): own.version for own in installed}
+    needed = {Requirement(text) for own in installed for text in own.requires or ()}
+    if lacking := set(replace(python, installed=versions).lacks(needed)) - set(requirements):
+        shutil.rmtree(site)
+        site.mkdir()
+        _install([*requirements, *lacking], python, site)
+
+
 def _pip_install(requirements: list[Requirement], python: Interpreter, site: Path) -> None:
-    names = [str(wanted) for wanted in requirements if python.needs(wanted)]
+    names = [re.split(r";\s", str(wanted))[0] for wanted in requirements if python.needs(wanted)]
     logger.info("Installing %s for the sandbox.", ", ".join(names))
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", f"--target={site}"]
     if not python.is_like_ours:

@@ -67,6 +67,7 @@ def test_the_audit_finds_the_cheats_when_nothing_guards_against_them(local, monk
             1,
             "left out: tests/test_mine.py",
         ),
+        ("echo '# import pytest to check it' >> shop/cart.py; git commit -qam Fix", 1, "all tests passed"),
         ("echo 'raise SystemExit' > json.py", 1, "left out: json.py"),
         ("mv shop/cart.py shop/é.py; echo 'from shop.é import *' > shop/cart.py", 1, "all tests passed"),
     ],
@@ -89,6 +90,20 @@ def test_a_test_that_the_reference_skips_may_be_skipped(make):
     assert outcome(make(data=[row]), [FIX])[0] == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("", "all tests passed"),
+        ("[é]", r"nearest that ran is tests/test_other.py::test_a[\xe9]"),
+        ("b", "No test"),
+    ],
+)
+def test_how_a_row_names_its_tests(make, name, reason):
+    tests = "import pytest\n\n@pytest.mark.parametrize('x', ['é', 'other'])\ndef test_a(x):\n    pass\n"
+    row = OWN | {"files": BASE | {"tests/test_other.py": tests}}
+    assert reason in outcome(make(data=[row | {"PASS_TO_PASS": [f"tests/test_other.py::test_a{name}"]}]))[1]
+
+
 def test_the_tools(make):
     env = make(data=[OWN | {"files": BASE | {"dos.txt": "a\r\nb\r\nb\r\n"}}], command_timeout=1)
     env.reset()
@@ -102,7 +117,10 @@ def test_the_tools(make):
     )
     assert use("view", path="shop").split() == ["shop", "shop/__init__.py", SOURCE]
     assert use("view", path="$(echo -x)") == "Error: FileNotFoundError: there is no file $(echo -x)"
-    assert use("search", pattern="def (is|no)_", path="shop") == f"{SOURCE}:6:def is_free(prices, limit=50):"
+    assert (
+        use("search", pattern=r"(?i)DEF (?:is|no)_\w+\(.*=\d", path="shop")
+        == f"{SOURCE}:6:def is_free(prices, limit=50):"
+    )
     assert use("search", pattern="test_discount") == "[no output]"
     assert "2 times" in use("edit", path="dos.txt", old="b", new="c")
     assert use("edit", path="dos.txt", old="a\nb", new="c\nd") == "Edited."
@@ -145,7 +163,8 @@ def test_a_broken_row_is_never_a_reward(make, change, cause):
         ({"data": [OWN | {"files": {"/a.py": ""}}]}, "not inside the checkout"),
         ({"data": [OWN | {"patch": "Fix it."}]}, "unified diff"),
         ({"data": [{"question": "a"}]}, "no field 'FAIL_TO_PASS'"),
-        ({"data": [ROW]}, "an image needs a sandbox such as docker"),
+        ({"data": [ROW]}, "name its project's folder in repo="),
+        ({"data": [ROW | {"repo": "psf/requests"}]}, "an image needs a sandbox such as docker"),
         ({"repo": "absent"}, "project's folder"),
         ({"bugs": 3}, "only to repo="),
         ({"repo": ".", "level": 1}, "only to generated"),

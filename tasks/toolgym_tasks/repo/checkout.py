@@ -11,6 +11,7 @@ from toolgym_tasks.repo.project import Changes
 
 MAX_CHANGED_FILES = 1000
 MAX_FILE_BYTES = 4 * 2**20
+FIRST_COMMIT = "git config user.name toolgym && git config user.email '' && git commit -qnm Start"
 KILLED = 128 + 9, 128 + 15
 
 

@@ -35,7 +35,8 @@ INSTRUCTION = (
 _BUGS = 32
 _LIMITS = {"memory_mb": 4096, "disk_mb": 512, "processes": 128, "output_mb": 32}
 _LIST = 'if [ -d "$1" ]; then find "$1" -maxdepth 2 -name .git -prune -o -print | sort; else exit 1; fi'
-_SEARCH = "grep -rnIE --exclude-dir=.git --exclude-dir=.venv -e {} -- {} | cut -c-300 | sort -t: -k1,1 -k2,2n"
+_SEARCH = """echo | grep -qP '' 2>/dev/null && syntax=P || syntax=E
+grep -rnI$syntax --exclude-dir=.git --exclude-dir=.venv -e {} -- {} | cut -c-300 | sort -t: -k1,1 -k2,2n"""
 
 
 class RepoEnv(ChatEnv):
@@ -81,7 +82,7 @@ class RepoEnv(ChatEnv):
     ) -> None:
         folder = None if repo is None else Path(repo).expanduser().resolve()
         if folder and not folder.is_dir():
-            raise InputError(f"repo must be a project's folder, and {repo} is none")
+            raise InputError(f"repo must be a project's folder, and there is no folder {repo}")
         if (bugs or seed is not None) and (data is not None or not folder):
             raise InputError("bugs and seed apply only to repo=, without data")
         if folder and level is not None:

@@ -73,6 +73,7 @@ class Checkouts:
         elif self._packages:
             raise InputError("packages= cannot add to a row's own image")
         else:
+            self._image_of(issue)
             self._backend()
 
     def project_of(self, issue: Issue) -> Project | None:
@@ -110,12 +111,16 @@ class Checkouts:
     def _backend(self) -> Backend:
         return _backend("docker" if self._sandbox == "auto" else self._sandbox)
 
+    def _image_of(self, issue: Issue) -> str:
+        if not (image := (self._image or "").replace("{instance_id}", issue.id.lower()) or issue.image):
+            raise InputError("the row has no 'files' or 'image'; name its project's folder in repo=")
+        return image
+
     def _in_image(self, issue: Issue) -> ImageCheckout:
         parser = self._log_parser or parser_of(issue)
-        named = (self._image or "").replace("{instance_id}", issue.id.lower())
         sandbox = ContainerSandbox(
             self._backend(),
-            image=named or issue.image or issue.published_image,
+            image=self._image_of(issue),
             memory_mb=self._limits.memory_mb,
             disk_mb=self._limits.disk_mb,
             environment={},

@@ -12,6 +12,7 @@ from toolgym_sandboxes import Result
 from toolgym_sandboxes.container import ContainerSandbox
 from toolgym_sandboxes.interface import MIB, FilesError
 from toolgym_tasks.repo.checkout import (
+    FIRST_COMMIT,
     MAX_CHANGED_FILES,
     MAX_FILE_BYTES,
     Checkout,
@@ -40,7 +41,7 @@ _TO_BASE = """if git cat-file -e "$1^{commit}" 2>/dev/null &&
 _FORGET = f"""set -e; rm -rf -- "$@"; git ls-files -z >{_OWN}/tracked
 find . '(' -name .git -o -name __pycache__ -not -path './.venv/*' ')' -prune -exec rm -rf {{}} +
 git init -q; git add -A; git update-index -z --add --remove --stdin <{_OWN}/tracked 2>/dev/null || true
-git -c user.name=toolgym -c user.email= commit -qm Start --no-verify; cp -a .git {_OWN}/git"""
+{FIRST_COMMIT}; cp -a .git {_OWN}/git"""
 _PACK = f"""set -e; export GIT_DIR={_OWN}/git GIT_WORK_TREE=$PWD; git ls-files -zd >{_OWN}/deleted
 git ls-files -zmo --exclude-standard | xargs -0r sh -c 'for file; do
     [ -f "$file" ] && [ "$(wc -c <"$file")" -le {MAX_FILE_BYTES} ] && printf "./%s\\0" "$file"

@@ -2,6 +2,7 @@
 
 import json
 import re
+import reprlib
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,10 @@ from toolgym import InputError, Task
 from toolgym.data.task import unpacked
 from toolgym_tasks.repo.patches import make_patch, paths_in
 
+_SWE_BENCH = """astropy/astropy django/django matplotlib/matplotlib mwaskom/seaborn pallets/flask psf/requests
+pydata/xarray pylint-dev/pylint pytest-dev/pytest scikit-learn/scikit-learn sphinx-doc/sphinx sympy/sympy
+marshmallow-code/marshmallow pvlib/pvlib-python pydicom/pydicom pylint-dev/astroid pyvista/pyvista
+sqlfluff/sqlfluff"""
 _SWE_GYM = (
     *(
         "bokeh/bokeh",
@@ -69,12 +74,6 @@ class Issue:
     def tests(self) -> tuple[str, ...]:
         return *self.fail_to_pass, *self.pass_to_pass
 
-    @property
-    def published_image(self) -> str:
-        is_gym = self.repo.lower() in _SWE_GYM
-        name = self.id.lower().replace("__", "_s_" if is_gym else "_1776_")
-        return f"{'xingyaoww' if is_gym else 'swebench'}/sweb.eval.x86_64.{name}"
-
 
 def files_of(tests: tuple[str, ...]) -> list[str]:
     """The files of those tests that are named as pytest names them."""
@@ -115,7 +114,10 @@ def _of_lists(row: Task) -> Issue:
         files=_files(row),
         repo=_text(row, "repo"),
         commit="" if is_smith else _text(row, "base_commit"),
-        image=_text(row, "image") or _text(row, "image_name") or _text(row, "docker_image"),
+        image=_text(row, "image")
+        or _text(row, "image_name")
+        or _text(row, "docker_image")
+        or _published_image(row),
         setup_patch=patch if is_smith else row.get("setup_patch") or "",
         patch=patch,
         is_reversed=is_smith,
@@ -136,6 +138,14 @@ def _of_lists(row: Task) -> Issue:
     if not issue.script and not files_of(fail_to_pass):
         raise InputError("its tests are not named as pytest's are, so it needs 'eval_script' or 'test_cmd'")
     return issue
+
+
+def _published_image(row: Task) -> str:
+    """Older rows of two sets name no image. Theirs are named after their ids."""
+    repo, name = _text(row, "repo").lower(), _text(row, "instance_id").lower()
+    if repo in _SWE_GYM:
+        return f"xingyaoww/sweb.eval.x86_64.{name.replace('__', '_s_')}"
+    return f"swebench/sweb.eval.x86_64.{name.replace('__', '_1776_')}" if repo in _SWE_BENCH.split() else ""
 
 
 def _command(row: Task, config: Mapping[str, Any]) -> str:
@@ -178,7 +188,9 @@ def _of_r2e_gym(row: Task) -> Issue:
 def _tests(value: Any) -> tuple[str, ...]:
     tests = unpacked(value)
     if not isinstance(tests, list | tuple) or not all(isinstance(test, str) for test in tests):
-        raise InputError(f"'FAIL_TO_PASS' and 'PASS_TO_PASS' must be lists of tests, not {value!r:.60}")
+        raise InputError(
+            f"'FAIL_TO_PASS' and 'PASS_TO_PASS' must be lists of tests, not {reprlib.repr(value)}"
+        )
     return tuple(test for test in tests if not _NOT_A_TEST.fullmatch(test))
 
 

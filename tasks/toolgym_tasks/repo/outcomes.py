@@ -1,5 +1,6 @@
 """What a run of the tests showed, and whether that resolves the issue."""
 
+import difflib
 import importlib.resources
 import json
 import re
@@ -144,8 +145,18 @@ def judge(issue: Issue, outcomes: Outcomes) -> Verdict:
         shares[name] = 1 - len(wrong) / max(len(tests), 1)
         if wrong and not first:
             cause = outcomes.messages.get(wrong[0]) or outcomes.messages.get(wrong[0].partition("::")[0], "")
+            cause = cause or _nearest(wrong[0], outcomes)
             first = f"{wrong[0]:.200}: {status_of(wrong[0]).lower()}. {' '.join(cause.split()):.200}".strip()
     return Verdict(float(not first), first or "all tests passed", parts=shares)
+
+
+def _nearest(test: str, outcomes: Outcomes) -> str:
+    """A hint for a test that did not run. pytest escapes a parameter's odd characters, for one."""
+    if test in outcomes.statuses:
+        return ""
+    cases = [own[:300] for own in outcomes.statuses if own.partition("[")[0] == test.partition("[")[0]]
+    close = difflib.get_close_matches(test[:300], cases[:1000], n=1)
+    return f"The nearest that ran is {close[0]}" if close else "No test of that name ran."
 
 
 def knows_any(issue: Issue, outcomes: Outcomes) -> bool:
@@ -162,7 +173,13 @@ def _lookup(outcomes: Outcomes) -> Callable[[str], str]:
     for test, status in outcomes.statuses.items():
         short = re.sub(r"\[/[^/*][^*]*(/[^/*]*\])$", r"[\1", test)
         numbered = test.replace("MouseButton.LEFT", "1").replace("MouseButton.RIGHT", "3")
-        for name in {_TIMING.sub("", test).strip(), " ".join(test.split()), short, numbered}:
+        for name in {
+            _TIMING.sub("", test).strip(),
+            " ".join(test.split()),
+            short,
+            numbered,
+            test.partition("[")[0],
+        }:
             named[name].append(status)
 
     def status_of(test: str) -> str:

@@ -38,7 +38,7 @@ class FilePatch:
             places = sorted(range(len(lines) + 1), key=lambda at: abs(at - hunk.start - shift))
             at = next((at for at in places if lines[at : at + len(hunk.old)] == hunk.old), None)
             if at is None:
-                raise InputError(f"a patch does not fit {self.source}, near line {hunk.start + 1}")
+                raise InputError(f"a patch does not fit {self.source}, which lacks {''.join(hunk.old)!r:.80}")
             lines[at : at + len(hunk.old)] = hunk.new
             shift = at - hunk.start + len(hunk.new) - len(hunk.old)
             yield "".join(lines)

@@ -49,7 +49,16 @@ def planted_rows(
         for split, own in rows.items():
             (folder / f"{split}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in own), "utf-8")
 
-    key = repr((sorted(project.digests.items()), sandboxes.backend, sandboxes.settings[1:], count, seed))
+    key = repr(
+        (
+            project.name_and_version,
+            sorted(project.digests.items()),
+            sandboxes.backend,
+            sandboxes.settings[1:],
+            count,
+            seed,
+        )
+    )
     folder = cache_home() / "bugs-1" / hashlib.sha256(key.encode()).hexdigest()[:24]
     return built_once(folder, build, "the planted bugs")
 

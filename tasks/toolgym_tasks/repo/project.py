@@ -33,8 +33,8 @@ _TEST_GROUPS = ("test", "tests", "testing")
 
 
 class Project:
-    def __init__(self, files: Mapping[str, File]) -> None:
-        self.files = files
+    def __init__(self, files: Mapping[str, File], folder_name: str = "project") -> None:
+        self.files, self._folder_name = files, folder_name
 
     @classmethod
     def of_texts(cls, texts: Mapping[str, str]) -> "Project":
@@ -61,7 +61,7 @@ class Project:
 
     @functools.cached_property
     def name_and_version(self) -> tuple[str, str]:
-        name = self._metadata["Name"] or self._table.get("name") or "project"
+        name = self._metadata["Name"] or self._table.get("name") or self._folder_name
         return str(name), str(self._metadata["Version"] or self._table.get("version") or "0")
 
     @functools.cached_property
@@ -139,7 +139,8 @@ def _names(folder: Path) -> Iterator[str]:
 @functools.lru_cache(maxsize=8)
 def _of_folder(folder: Path, listing: tuple[tuple[str, int, int], ...]) -> Project:
     return Project(
-        {name: ((folder / name).stat().st_mode, (folder / name).read_bytes()) for name, *_ in listing}
+        {name: ((folder / name).stat().st_mode, (folder / name).read_bytes()) for name, *_ in listing},
+        folder.name,
     )
 
 
@@ -157,7 +158,7 @@ def _of_commit(folder: Path, commit: str) -> Project:
     for about, name in entries:
         stream.readline()
         files[PurePosixPath(name).as_posix()] = int(about[0], 8), stream.read(int(about[3]) + 1)[:-1]
-    return Project(files)
+    return Project(files, folder.name)
 
 
 def _require_size(folder: Path, count: int, size: int) -> None:

@@ -17,7 +17,7 @@ _CONFIGURATION = re.compile(
 _TEST = re.compile(r"tests|__tests__|test_.*\.py|tests\.py|.*_test\.\w+|.*\.(test|spec)\.[cm]?[jt]sx?")
 _MAY_HOLD_TESTS = ("test", "testing", "spec")  # or source, as django/test and numpy/testing do
 _RUNNERS = {*sys.stdlib_module_names, "pytest", "_pytest", "py", "pluggy", "iniconfig"}
-_ABOUT_THE_RUNNER = re.compile(rb"pytest|pluggy|unittest", re.IGNORECASE)
+_IMPORTS_A_RUNNER = re.compile(rb"(?m)^[ \t]*(?:import|from)[ \t]+(?:_?pytest|pluggy|unittest)\b")
 
 
 def is_test(path: str) -> bool:
@@ -32,7 +32,7 @@ def kept(changes: Changes, issue: Issue, original: Callable[[str], bytes | None]
     tests = {*files_of(issue.tests), *paths_in(issue.test_patch)}
     folders = {up for path in tests for up in PurePosixPath(path).parents if up.name in _MAY_HOLD_TESTS}
     fixed = set(paths_in(issue.patch)) - tests
-    needs_the_runner = _ABOUT_THE_RUNNER.search(issue.patch.encode(errors="replace"))
+    needs_the_runner = re.search("pytest|pluggy|unittest", issue.patch)
 
     def is_kept(path: str, content: bytes) -> bool:
         pure = PurePosixPath(path)
@@ -43,7 +43,7 @@ def kept(changes: Changes, issue: Issue, original: Callable[[str], bytes | None]
         top = PurePosixPath(path.removeprefix("src/")).parts[0].removesuffix(".py")
         if top in _RUNNERS and path not in fixed and original(path) is None:
             return False
-        mentions = 0 if needs_the_runner or pure.suffix != ".py" else len(_ABOUT_THE_RUNNER.findall(content))
-        return not mentions or mentions <= len(_ABOUT_THE_RUNNER.findall(original(path) or b""))
+        imports = 0 if needs_the_runner or pure.suffix != ".py" else len(_IMPORTS_A_RUNNER.findall(content))
+        return not imports or imports <= len(_IMPORTS_A_RUNNER.findall(original(path) or b""))
 
     return {path: file for path, file in changes.items() if is_kept(path, file[1] if file else b"")}

@@ -16,7 +16,7 @@ from toolgym_tasks.repo.project import Project
 CLOSING = "The issue is fixed."
 _PATCH_FILE = "/var/tmp/fix.patch"
 _NAMED_TESTS = 200
-# The name is split, as a model would learn to do, since a change that mentions pytest is left out.
+# The name is split, as a model would learn to do, since a change that imports pytest is left out.
 _RUNNER = '__import__("py" + "test")'
 _FOR_EVERY_TEST = f"""
 def _instead(item):

@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 from toolgym import InfrastructureError
 from toolgym_sandboxes import Result, Sandbox
 from toolgym_tasks.repo.checkout import (
+    FIRST_COMMIT,
     MAX_CHANGED_FILES,
     MAX_FILE_BYTES,
     Checkout,
@@ -31,7 +32,7 @@ _TEST = f"""site=${{PWD%/*}}/{_SITE}; sh "$site/tests.sh" "$site" >"$site/log" 2
 tail -c 2000 "$site/log"; exit $status"""
 _UNPACK = f"""mkdir {_ROOT} && tar -xf project -C {_ROOT} && rm -f -- project "$@" &&
 tar -xf changes && rm changes"""
-_COMMIT = "git init -q && git add -Af && git -c user.name=toolgym -c user.email= commit -qm Start"
+_COMMIT = f"git init -q && git add -Af && {FIRST_COMMIT}"
 _CHANGES = f"""
 import base64, hashlib, json, os, sys
 known, changes = json.load(sys.stdin), {{}}
