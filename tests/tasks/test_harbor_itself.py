@@ -11,7 +11,7 @@ import pytest
 from harbor_tasks import BASE, FEATURES, add_pytest, finish, write_task
 from toolgym_tasks.terminal.harbor import load_tasks
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 PARSE = """
 import json, sys
