@@ -43,6 +43,9 @@ class Setup:
             self.policy = dataclasses.replace(self.policy, max_thinking_tokens=tokens)
         self.window = Window(self.policy, self.budget)
         self.traits = Traits.of(self.envs.envs[0])
+        for env in self.envs.envs if self.traits.runs_a_program else ():
+            if hasattr(env.unwrapped, "_counts_with"):  # an agent may ask how long a prompt is
+                env.unwrapped._counts_with = self.policy if isinstance(self.policy, TokenPolicy) else None
         # An env that runs an agent's code enforces `max_seconds` itself, to leave out the verifier's time.
         self.env_keeps_time = self.traits.runs_a_program and self.budget.max_seconds is not None
 

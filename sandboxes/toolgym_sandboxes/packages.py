@@ -144,7 +144,7 @@ def _install(requirements: list[Requirement], python: Interpreter, site: Path) -
     """pip reads markers for the Python that runs it, so it leaves out what only the sandbox's needs."""
     _pip_install(requirements, python, site)
     installed = list(metadata.distributions(path=[str(site)]))
-    versions = {canonicalize_name(own.name): own.version for own in installed}
+    versions: dict[str, str] = {canonicalize_name(own.name): own.version for own in installed}
     needed = {Requirement(text) for own in installed for text in own.requires or ()}
     if lacking := set(replace(python, installed=versions).lacks(needed)) - set(requirements):
         shutil.rmtree(site)

@@ -2,6 +2,7 @@
 
 import pickle
 
+import anthropic
 import numpy as np
 import openai
 import pytest
@@ -169,6 +170,18 @@ def test_openais_client_samples_from_a_checkpoint(new_client, service, server):
     )
     how = {"model": path, "max_completion_tokens": 9, "max_tokens": None, "temperature": 0}
     assert oai.chat.completions.create(messages=messages, **how).choices[0].message.content == text
+    assert (
+        oai.responses.create(model=path, input="Hi", max_output_tokens=9, temperature=0).output_text == text
+    )
+    other, asked = (
+        anthropic.Anthropic(base_url=f"{server.url}/oai/api", api_key=KEY),
+        {"model": path, "messages": messages},
+    )
+    assert other.messages.create(**asked, max_tokens=9, extra_body={"temperature": 0}).content[0].text == text
+    assert other.messages.count_tokens(**asked).input_tokens == len(prompt)
+    with pytest.raises(openai.BadRequestError, match="prompt is too long") as refusal:
+        oai.responses.create(model=path, input="x" * 2000)
+    assert refusal.value.code == "context_length_exceeded"
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     chunks = oai.chat.completions.create(messages=parts, stream=True, **how)
     assert "".join(each.choices[0].delta.content or "" for each in chunks) == text

@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from toolgym.errors import InputError, ToolgymError, describe
+from toolgym_agent.serving.wire import CodedError
 
 MIN_KEY_LENGTH = 16
 T = TypeVar("T", bound=pydantic.BaseModel)
@@ -32,10 +33,16 @@ class BusyError(InputError):
 
 
 _STATUSES: dict[type[Exception], int] = {NotFoundError: 404, TooLargeError: 413, BusyError: 429}
+_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 def new_app(*, body_bytes: int, openai_prefix: str, **settings: Any) -> FastAPI:
-    """Return an app with no routes. Errors of paths under `openai_prefix` are sent in OpenAI's shape."""
+    """Return an app with no routes. Errors under `openai_prefix` suit OpenAI's and Anthropic's clients."""
     handlers: dict[Any, Any] = {ToolgymError: error_reply, ClientDisconnect: error_reply}
     app = FastAPI(openapi_url=None, exception_handlers=handlers, **settings)
     app.state.body_bytes, app.state.openai_prefix = body_bytes, openai_prefix
@@ -48,8 +55,11 @@ async def error_reply(request: Request, error: Exception) -> JSONResponse:
     else:
         status = _STATUSES.get(type(error), 400 if isinstance(error, InputError) else 500)
         message = describe(error, 1000)
-    is_openai = request.url.path.startswith(request.app.state.openai_prefix)
-    return JSONResponse({"error": {"message": message}} if is_openai else {"detail": message}, status)
+    if not request.url.path.startswith(request.app.state.openai_prefix):
+        return JSONResponse({"detail": message}, status)
+    kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "api_error")
+    fields = error.fields if isinstance(error, CodedError) else {"code": None}
+    return JSONResponse({"type": "error", "error": {"message": message, "type": kind, **fields}}, status)
 
 
 def is_loopback(host: str) -> bool:
@@ -90,6 +100,10 @@ def quiet_server(app: Any) -> uvicorn.Server:
 
 def bearer_key(request: Request) -> str:
     return request.headers.get("authorization", "").removeprefix("Bearer ")
+
+
+def given_key(request: Request) -> str:
+    return request.headers.get("x-api-key") or bearer_key(request)
 
 
 def require_key(given: str, key: str, advice: str) -> None:

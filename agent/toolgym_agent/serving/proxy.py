@@ -1,6 +1,7 @@
-"""A model behind OpenAI's chat route, with a trajectory for each episode."""
+"""A model behind OpenAI's and Anthropic's APIs, with a trajectory for each episode."""
 
 import asyncio
+import functools
 import itertools
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
@@ -9,13 +10,13 @@ from typing import Any, Self
 from toolgym.arguments import Count, checked
 from toolgym.errors import require_extra
 from toolgym_agent.policies.tokens import TokenPolicy
-from toolgym_agent.serving.recording import Recording
+from toolgym_agent.serving.recording import Recording, count_prompt
 from toolgym_agent.serving.wire import Answer, ChatRequest
 from toolgym_agent.trajectory import Trajectory
 
 
 class Proxy:
-    """Serves a policy as an OpenAI-compatible endpoint. Use it in `async with`.
+    """Serves a policy through OpenAI's and Anthropic's APIs. Use it in `async with`.
 
     Requests to `base_url` are not recorded. Requests to an `episode()`'s URL are recorded as a trajectory.
 
@@ -71,6 +72,11 @@ class Proxy:
 
     def _on_own_loop(self, answer: Callable[[ChatRequest], Coroutine[Any, Any, Answer]]) -> Any:
         """Run `answer` on the caller's event loop, which owns the sampler's connections."""
-        return lambda request: asyncio.wrap_future(
-            asyncio.run_coroutine_threadsafe(answer(request), self._loop)
+        from toolgym_agent.serving.server import Handler
+
+        return Handler(
+            lambda request: asyncio.wrap_future(
+                asyncio.run_coroutine_threadsafe(answer(request), self._loop)
+            ),
+            functools.partial(count_prompt, self._policy),
         )

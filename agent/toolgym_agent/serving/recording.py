@@ -2,15 +2,14 @@
 
 import asyncio
 import dataclasses
-import json
 import secrets
 
 from toolgym import InputError
-from toolgym.chat.messages import content_text
+from toolgym.chat.messages import Message, content_text
 from toolgym.chat.threads import Threads
 from toolgym.verdict import finite_reward
 from toolgym_agent.policies.tokens import TokenPolicy
-from toolgym_agent.serving.wire import MAX_CHARACTERS_PER_TOKEN, Answer, ChatRequest
+from toolgym_agent.serving.wire import Answer, ChatRequest, TooLongError
 from toolgym_agent.trajectory import StopReason, Trajectory
 from toolgym_agent.transcript import Transcript
 
@@ -24,7 +23,8 @@ class Recording:
         self._policy = policy
         self._max_tokens = max_tokens
         self._transcript = Transcript(self.trajectory)
-        self._threads = Threads()
+        self._threads = Threads(ignores_thoughts=True)
+        self._histories: dict[int, list[Message]] = {}  # with the thoughts that a client leaves out
         self._turn = asyncio.Lock()
 
     def finish(self, reward: float | None) -> Trajectory:
@@ -40,27 +40,28 @@ class Recording:
         settings = request.model_dump(include={"temperature", "top_k", "top_p"}, exclude_none=True)
         policy = dataclasses.replace(self._policy, stop_strings=request.stops, **settings)
         messages, tools = request.conversation(), request.offered_tools()
-        characters = len(json.dumps([messages, tools], ensure_ascii=False))
-        if characters > MAX_CHARACTERS_PER_TOKEN * policy.context_length:
-            raise _overflow(policy)
+        request.require_room(policy.context_length)
         async with self._turn:
             # Nothing is recorded until there is a reply, so a request that fails may be sent again.
             transcript, placed = self._transcript, self._threads.place(messages, tools)
-            view = transcript.view_of(messages, tools, transcript.branch_of(placed.conversation))
-            if len(policy.prompt(view)) >= policy.context_length:
-                raise _overflow(policy)
+            history = [*self._histories.get(placed.conversation, ()), *placed.news]
+            view = transcript.view_of(history, tools, transcript.branch_of(placed.conversation))
+            if (length := len(policy.prompt(view))) >= policy.context_length:
+                raise TooLongError(policy.context_length, length)
             seed = secrets.randbits(62) if request.seed is None else request.seed
             reply = await policy.reply(view, max_tokens=request.reply_limit or self._max_tokens, seed=seed)
             if self.trajectory.stop:
                 raise InputError("the episode is over")
             transcript.hear(placed.news, placed.conversation, tools, None)
             message = transcript.say(reply, marked=bool(reply.stop))
-            self._threads.note_reply(placed, message | {"content": request.cut(content_text(message))})
+            self._threads.note_reply(
+                placed, heard := message | {"content": request.cut(content_text(message))}
+            )
+            self._histories[placed.conversation] = [*history, heard]
             self.trajectory.tool_calls += len(message.get("tool_calls", ()))
         return Answer([message], len(reply.prompt or ()), reply.tokens)
 
 
-def _overflow(policy: TokenPolicy) -> InputError:
-    return InputError(
-        f"the messages exceed the model's maximum context length of {policy.context_length} tokens"
-    )
+def count_prompt(policy: TokenPolicy, request: ChatRequest) -> int:
+    request.require_room(policy.context_length)
+    return len(policy.renderer.prompt(request.conversation(), request.offered_tools()))

@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 from fastapi import Depends, Request
@@ -15,16 +15,22 @@ from starlette.requests import ClientDisconnect
 from toolgym.errors import InputError
 from toolgym_agent.serving import http
 from toolgym_agent.serving.http import BusyError, NotFoundError, read_json
-from toolgym_agent.serving.openai import openai_router
 from toolgym_agent.serving.recording import Recording
+from toolgym_agent.serving.routes import chat_router
 from toolgym_agent.serving.wire import Answer, ChatRequest
 from toolgym_agent.trajectory import Trajectory
 
 BODY_BYTES = 16 * 2**20
 MODEL_NAME = "policy"
 
-Handler = Callable[[ChatRequest], Awaitable[Answer]]
 MAX_OPEN = 16_384
+
+
+class Handler(NamedTuple):
+    """`count` gives a prompt's tokens. It is called on a thread of its own."""
+
+    answer: Callable[[ChatRequest], Awaitable[Answer]]
+    count: Callable[[ChatRequest], int]
 
 
 class ChatServer:
@@ -37,7 +43,7 @@ class ChatServer:
         self.default_handler: Handler | None = None
         self.app = http.new_app(body_bytes=BODY_BYTES, openai_prefix="", dependencies=[Depends(self._admit)])
         self.app.add_exception_handler(HTTPException, http.error_reply)
-        routes = openai_router(self._answer, lambda _: {MODEL_NAME: 0})
+        routes = chat_router(self._answer, self._count, lambda _: {MODEL_NAME: 0})
         for prefix in ("/v1", "/episodes/{episode}/v1"):
             self.app.include_router(routes, prefix=prefix)
         self._server = http.quiet_server(self.app)
@@ -65,17 +71,24 @@ class ChatServer:
 
     async def _admit(self, request: Request) -> None:
         if self._key:
-            http.require_key(http.bearer_key(request), self._key, "give the server's TOOLGYM_API_KEY")
+            http.require_key(http.given_key(request), self._key, "give the server's TOOLGYM_API_KEY")
         elif not http.is_loopback(request.url.hostname or "") or "origin" in request.headers:  # a browser
             raise HTTPException(403, "with no TOOLGYM_API_KEY, only programs on localhost are answered")
 
-    async def _answer(self, request: Request, body: ChatRequest) -> Answer:
+    def _handler_of(self, request: Request) -> Handler:
         name = request.path_params.get("episode")
         if not (handler := self._handlers.get(name) if name else self.default_handler):
             raise http.NotFoundError("there is no such episode, or it is over")
+        return handler
+
+    async def _count(self, request: Request, body: ChatRequest) -> int:
+        return await asyncio.to_thread(self._handler_of(request).count, body)
+
+    async def _answer(self, request: Request, body: ChatRequest) -> Answer:
+        handler = self._handler_of(request)
         if (body.n or 1) > 1:
             raise InputError("n must be 1: ask again for another reply")
-        answering = asyncio.ensure_future(handler(body))
+        answering = asyncio.ensure_future(handler.answer(body))
         hanging_up = asyncio.ensure_future(request.receive())
         try:  # stop if the client hangs up, or a reply that it never saw would be trained on
             await asyncio.wait([answering, hanging_up], return_when=asyncio.FIRST_COMPLETED)

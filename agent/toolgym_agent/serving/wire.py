@@ -1,11 +1,11 @@
-"""The bodies of OpenAI's requests, replies and streams."""
+"""The bodies of OpenAI's Chat Completions, into which the other APIs' requests are turned."""
 
 import json
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import pydantic
 
@@ -19,9 +19,28 @@ from toolgym.chat.messages import (
     well_formed,
 )
 from toolgym.errors import InputError
+from toolgym_agent.rendering.conversation import with_tagged_thought
+from toolgym_agent.rendering.reasoning import split_thought
 
 MAX_STOPS = 64
+_REASONING = "reasoning_content", "reasoning"  # each client reads one or the other
 MAX_CHARACTERS_PER_TOKEN = 32  # a longer prompt cannot fit, and is refused without tokenising it
+
+
+class CodedError(InputError):
+    """A refusal that clients act on. `fields` go into the error's body."""
+
+    fields: ClassVar[dict[str, Any]]
+
+
+class TooLongError(CodedError):
+    """Its words are those that clients of both OpenAI and Anthropic look for."""
+
+    fields: ClassVar = {"code": "context_length_exceeded"}
+
+    def __init__(self, limit: int, tokens: int | None = None) -> None:
+        size = f"{tokens} tokens > {limit} maximum" if tokens else f"over {limit} tokens"
+        super().__init__(f"prompt is too long: {size}. This model's maximum context length is {limit} tokens")
 
 
 class SamplingRequest(pydantic.BaseModel):
@@ -81,6 +100,12 @@ class ChatRequest(SamplingRequest):
             raise InputError("tool_choice must name one of the tools")
         return chosen
 
+    def require_room(self, context_length: int) -> None:
+        """Refuse a prompt that cannot fit, without tokenising it."""
+        characters = len(json.dumps([self.messages, self.tools], ensure_ascii=False))
+        if characters > MAX_CHARACTERS_PER_TOKEN * context_length:
+            raise TooLongError(context_length)
+
     def conversation(self) -> list[Message]:
         messages = [_as_text(message) for message in self.messages]
         if (form := self.response_format or {}).get("type", "text") == "text":
@@ -104,14 +129,39 @@ class Answer:
     sampled_tokens: int = 0
 
 
+@dataclass(frozen=True)
+class Said:
+    """A reply as a client gets it: its reasoning apart, and its text up to the stop string `stop`."""
+
+    thought: str
+    text: str
+    calls: list[dict[str, Any]]
+    cut_off: bool
+    stop: str | None
+
+    @classmethod
+    def of(cls, message: Message, stops: tuple[str, ...] = ()) -> Self:
+        whole = content_text(with_tagged_thought(message))
+        thought, text = split_thought(kept := before_stops(whole, stops))
+        return cls(
+            (thought or "").strip("\n"),
+            text if thought is None else text.lstrip("\n"),
+            message.get("tool_calls") or [],
+            bool(message.get("cut_off")),
+            next((stop for stop in stops if whole.startswith(stop, len(kept))), None),
+        )
+
+
 def chat_reply(request: ChatRequest, answer: Answer) -> dict[str, Any] | str:
     """Return the completion or, for a stream, all its server-sent events as one text."""
     choices = []
-    for said in answer.messages:
-        message: Message = {"role": "assistant", "content": request.cut(content_text(said))}
-        if calls := said.get("tool_calls"):
-            message["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
-        reason = "length" if said.get("cut_off") else "tool_calls" if calls else "stop"
+    for said in (Said.of(message, request.stops) for message in answer.messages):
+        message: Message = {"role": "assistant", "content": said.text}
+        if said.thought:
+            message |= dict.fromkeys(_REASONING, said.thought)
+        if said.calls:
+            message["tool_calls"] = [call | {"index": index} for index, call in enumerate(said.calls)]
+        reason = "length" if said.cut_off else "tool_calls" if said.calls else "stop"
         choices.append({"message": message, "finish_reason": reason})
     reply = completion(request, "chat.completion", choices, answer.prompt_tokens, answer.sampled_tokens)
     return as_events(_chunks(request, reply)) if request.stream else reply
@@ -139,6 +189,10 @@ def as_events(chunks: Iterable[dict[str, Any]]) -> str:
     return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
 
 
+def named_events(events: Iterable[dict[str, Any]]) -> str:
+    return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+
+
 def _chunks(request: ChatRequest, reply: dict[str, Any]) -> Iterator[dict[str, Any]]:
     head = reply | {"object": "chat.completion.chunk", "usage": None}
     for choice in reply["choices"]:
@@ -155,4 +209,6 @@ def _as_text(sent: dict[str, Any]) -> Message:
     if not is_message(message):
         raise InputError("each message must have a known role and text content")
     role = "system" if message["role"] == "developer" else message["role"]
+    if role == "assistant" and (thought := {key: sent[key] for key in _REASONING if sent.get(key)}):
+        message = with_tagged_thought(message | thought)
     return message | {"role": role, "content": well_formed(content_text(message))}

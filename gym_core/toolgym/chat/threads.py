@@ -1,12 +1,13 @@
 """An agent sends its whole history with each request. This finds the conversation that it continues."""
 
+import functools
 import hashlib
 import json
 from dataclasses import dataclass
 from itertools import accumulate
 
 from toolgym.chat.calls import read_calls
-from toolgym.chat.messages import Message, ToolSchema, content_text
+from toolgym.chat.messages import Message, ToolSchema, content_text, visible
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,18 @@ class Placed:
 
 
 class Threads:
-    """A request continues a conversation if it repeats all of it, with the last reply, and adds more."""
+    """A request continues a conversation if it repeats all of it, with the last reply, and adds more.
 
-    def __init__(self) -> None:
+    With `ignores_thoughts`, it may leave out the replies' reasoning, as most clients do.
+    """
+
+    def __init__(self, ignores_thoughts: bool = False) -> None:
+        self._chained = functools.partial(_chained, ignores_thoughts)
         self._ends: dict[bytes, int] = {}
         self._count = 0
 
     def place(self, messages: list[Message], tools: list[ToolSchema]) -> Placed:
-        digests = list(accumulate(messages, _chained, initial=_digest(b"", tools)))
+        digests = list(accumulate(messages, self._chained, initial=_digest(b"", tools)))
         for known in reversed(range(1, len(messages))):
             if messages[known]["role"] == "assistant":  # not a recorded reply, so the history was rewritten
                 break
@@ -38,12 +43,14 @@ class Threads:
 
     def note_reply(self, placed: Placed, reply: Message) -> None:
         self._ends.pop(placed.continues, None)
-        self._ends[_chained(placed.digest, reply)] = placed.conversation
+        self._ends[self._chained(placed.digest, reply)] = placed.conversation
 
 
-def _chained(before: bytes, message: Message) -> bytes:
+def _chained(ignores_thoughts: bool, before: bytes, message: Message) -> bytes:
     """Extend a history's hash, ignoring what clients alter: empty fields, trimming and JSON spacing."""
     text = content_text(message)
+    if ignores_thoughts and message["role"] == "assistant":
+        text = visible(text) or ""
     calls = [(call.name, call.arguments) for call in read_calls(message)] if message.get("tool_calls") else []
     return _digest(before, [message["role"], text.strip() if message["role"] == "assistant" else text, calls])
 

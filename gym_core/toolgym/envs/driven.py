@@ -49,7 +49,10 @@ class Line:
         self._over.set_running_or_notify_cancel()
 
     async def ask(self, question: Question) -> Message:
-        """Return the assistant's message. It has `cut_off` if a limit of tokens ended it."""
+        """Return the assistant's message. It has `cut_off` if a limit of tokens ended it.
+
+        Its `stop` is the stop string that was cut from it, and `tokens` its length, if that is known.
+        """
         self.events.put(question)
         waits: list[asyncio.Future[Any]] = [asyncio.wrap_future(question.reply)]
         waits.append(asyncio.wrap_future(self._over))
@@ -75,6 +78,7 @@ class DrivenEnv(ChatEnv, ABC):
 
     hears_cut_off_replies = True
     runs_a_program = True
+    _restores_thoughts = False  # whether a history without the replies' reasoning still continues
 
     def __init__(self, data: Any, **kwargs: Any) -> None:
         for name in {"tools", "system_prompt"} & kwargs.keys():
@@ -98,7 +102,7 @@ class DrivenEnv(ChatEnv, ABC):
         return super().reset(seed=seed, options=options)
 
     def begin(self, task: Task) -> list[Message]:
-        self._line, self._threads = Line(), Threads()
+        self._line, self._threads = Line(), Threads(self._restores_thoughts)
         self._ended = futures.Future[None]()
         self._program = start_task(self._run(task, self._line, self._ended))
         self._program.add_done_callback(self._line.events.put)
@@ -109,9 +113,9 @@ class DrivenEnv(ChatEnv, ABC):
                 "the program used up max_seconds before it asked the model anything"
             ) from None
         if not has_asked:
-            self._result()
+            cause = self._why_it_ended(self._result())
             raise InfrastructureError(
-                f"the program ended on {task.origin} before it asked the model anything"
+                f"the program ended on {task.origin} before it asked the model anything{cause}"
             )
         return self._placed.news
 
@@ -132,6 +136,9 @@ class DrivenEnv(ChatEnv, ABC):
         finally:
             ended.set_result(None)
 
+    def _why_it_ended(self, result: Any) -> str:
+        return ""
+
     def _opening_info(self) -> Info:
         question = self._question
         limits = Info(stop=list(question.stop), max_tokens=question.max_tokens or 0)
@@ -140,12 +147,14 @@ class DrivenEnv(ChatEnv, ABC):
     def _outcome_of(self, reply: Message) -> Outcome:
         question = self._question
         stops = () if question.keeps_stop else question.stop
-        reply = reply | {"content": before_stops(content_text(reply), stops)}
+        whole = content_text(reply)
+        reply = reply | {"content": (kept := before_stops(whole, stops))}
+        stop = next((stop for stop in stops if whole.startswith(stop, len(kept))), "")
         self.last_reply = reply = _with_native_calls(reply, self._turns_taken, bool(question.tools))
         self._threads.note_reply(self._placed, reply)
         if not question.reply.set_running_or_notify_cancel():
             raise InfrastructureError(_GAVE_UP)
-        question.reply.set_result(reply)
+        question.reply.set_result(reply | {"stop": stop, "tokens": self._token_record[-1]})
         counts = Info(tool_calls=len(reply.get("tool_calls") or ()))
         try:
             if self._next_question():

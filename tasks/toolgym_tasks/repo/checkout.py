@@ -20,7 +20,9 @@ class UnreadableError(Exception):
 
 
 class Checkout(ABC):
-    """A relative path starts at the project's root."""
+    """A relative path starts at the project's root. `scratch` is a folder outside it that can be written."""
+
+    scratch = "/var/tmp"
 
     @abstractmethod
     def set_up_for_the_model(self) -> None:

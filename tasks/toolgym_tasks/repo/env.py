@@ -1,8 +1,9 @@
 """The envs of repository tasks."""
 
+import functools
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from toolgym_tasks.repo.issue import Issue, read_issue
 from toolgym_tasks.repo.outcomes import LogParser
 from toolgym_tasks.repo.patches import lines_of
 from toolgym_tasks.repo.planting import planted_rows
+from toolgym_tasks.repo.program import Forward, run_program
 from toolgym_tasks.repo.project import Project
 from toolgym_tasks.repo.reference import CLOSING, cheats, solution_calls
 from toolgym_tasks.sandboxing import read_limits, read_packages, show_result
@@ -180,6 +182,10 @@ class RepoEnv(ChatEnv):
     def _run_calls(self, calls: list[ToolCall]) -> Outcome:
         self._checkout  # noqa: B018  inside a tool, a row's fault would be shown to the model as its own
         return super()._run_calls(calls)
+
+    def _agent_program(self, command: str) -> Callable[[str, Forward], str]:
+        """For `AgentEnv`: a function of the prompt, which runs the command in this episode's checkout."""
+        return functools.partial(run_program, self._checkout, command)
 
     def _read(self, path: str) -> bytes:
         if (content := self._checkout.read(path)) is None:

@@ -54,6 +54,8 @@ json.dump(dict(changes, **dict.fromkeys(known)), sys.stdout)
 class UploadedCheckout(Checkout):
     """`sandbox` is closed with it."""
 
+    scratch = ".."
+
     def __init__(self, sandbox: Sandbox, project: Project, issue: Issue) -> None:
         self._sandbox, self._project, self._issue = sandbox, project, issue
         self._start = self._as_files(patched(issue.setup_patch, project.read), {})

@@ -108,7 +108,7 @@ def make_app(service: Service) -> FastAPI:
 
 
 async def _admit(request: Request, service: TheService) -> None:
-    key = request.headers.get("x-api-key") or http.bearer_key(request)
+    key = http.given_key(request)
     if service.key:
         http.require_key(key, service.key, "set TINKER_API_KEY to the server's TOOLGYM_API_KEY")
     elif not key.startswith(KEY_PREFIX):

@@ -1,7 +1,6 @@
-"""OpenAI's routes, where `model` is a checkpoint's path or the base model's name."""
+"""OpenAI's and Anthropic's routes, where `model` is a checkpoint's path or the base model's name."""
 
 import dataclasses
-import json
 from collections.abc import Collection
 
 from fastapi import Request, Response
@@ -9,12 +8,13 @@ from tinker import types
 
 from toolgym_agent import Sample
 from toolgym_agent.serving.http import read_json
-from toolgym_agent.serving.openai import as_response, openai_router
+from toolgym_agent.serving.routes import as_response, chat_router
 from toolgym_agent.serving.wire import (
     MAX_CHARACTERS_PER_TOKEN,
     Answer,
     ChatRequest,
     SamplingRequest,
+    TooLongError,
     as_events,
     completion,
 )
@@ -36,18 +36,28 @@ def _list_models(request: Request) -> dict[str, int]:
 
 async def _answer_chat(request: Request, body: ChatRequest) -> Answer:
     service = service_of(request)
-    renderer, messages, tools = service.renderer, body.conversation(), body.offered_tools()
-    _check_length(json.dumps([messages, tools], ensure_ascii=False), service)
-    prompt = renderer.prompt(messages, tools)
+    renderer, tools, prompt = service.renderer, body.offered_tools(), _prompt(service, body)
+    if len(prompt) >= service.pretrained.context_length:
+        raise TooLongError(service.pretrained.context_length, len(prompt))
     samples = await _sample(request, service, body, prompt, renderer.end_tokens)
     replies = [
-        renderer.parse(sample.tokens, tools, len(messages) * 100, prompt=prompt) | {"cut_off": sample.cut_off}
+        renderer.parse(sample.tokens, tools, len(body.messages) * 100, prompt=prompt)
+        | {"cut_off": sample.cut_off}
         for sample in samples
     ]
     return Answer(replies, len(prompt), _count_tokens(samples))
 
 
-router = openai_router(_answer_chat, _list_models)
+async def _count_chat(request: Request, body: ChatRequest) -> int:
+    return len(_prompt(service_of(request), body))
+
+
+def _prompt(service: Service, body: ChatRequest) -> list[int]:
+    body.require_room(service.pretrained.context_length)
+    return service.renderer.prompt(body.conversation(), body.offered_tools())
+
+
+router = chat_router(_answer_chat, _count_chat, _list_models)
 
 
 @router.post("/completions")
