@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import importlib.util
 import inspect
 import json
 import pkgutil
@@ -20,9 +21,9 @@ from toolgym.chat.messages import Message, content_text, is_message, join_text_p
 from toolgym.data.sources import Rows, numbered
 from toolgym.envs.driven import DrivenEnv, Line, Question
 from toolgym.errors import describe
-from toolgym.lookup import import_library
+from toolgym.lookup import import_library, load_named
 
-_REQUIREMENT = "verifiers>=0.3,<0.4"
+_REQUIREMENT = "verifiers>=0.3,<0.5"
 _loading = threading.RLock()
 _reward_failures: contextvars.ContextVar[list[Exception]] = contextvars.ContextVar("reward_failures")
 
@@ -32,11 +33,19 @@ class VerifiersEnv(DrivenEnv):
 
     Args:
         environment: An installed environment's name, or a function that makes one, or its `module:function`.
-        args: Keyword arguments for that function.
+            With verifiers 0.4, an installed taskset's id.
+        args: Keyword arguments for that function. With verifiers 0.4, the taskset's settings.
+        config: With verifiers 0.4, the rest of its `env` settings, such as `agent`.
         answer_form: A template for `solution()`, with `{}` for the row's answer.
         zero_on_error: Score a reward function that raises as 0, as verifiers does. By default the episode
             fails, since the cause may be a judge's outage.
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if importlib.util.find_spec("verifiers") and not importlib.util.find_spec("verifiers.legacy"):
+            # It needs the model at a URL, which only the agent's package can serve.
+            return load_named("env", "toolgym_agent.serving.tasksets:TasksetEnv")(*args, **kwargs)
+        return super().__new__(cls)
 
     @checked
     def __init__(
@@ -44,6 +53,7 @@ class VerifiersEnv(DrivenEnv):
         environment: str | Callable[..., Any] | None = None,
         *,
         args: Mapping[str, Any] | None = None,
+        config: Mapping[str, Any] | None = None,
         answer_form: str = "{}",
         zero_on_error: Flag = False,
         split: str = "train",
@@ -51,6 +61,8 @@ class VerifiersEnv(DrivenEnv):
     ) -> None:
         if not (isinstance(environment, str) or callable(environment)):
             raise InputError("this task needs environment=: a name, a module:function or a function")
+        if config:
+            raise InputError("config needs verifiers 0.4")
         self._loaded = _load(environment, json.dumps(dict(args or {}), sort_keys=True))
         self._zero_on_error = zero_on_error
         limit = self._loaded.env.max_turns
