@@ -18,6 +18,7 @@ from toolgym_cli.commands.audit import audit
 from toolgym_cli.commands.check import check
 from toolgym_cli.commands.doctor import doctor
 from toolgym_cli.commands.evaluate import evaluate
+from toolgym_cli.commands.host import host
 from toolgym_cli.commands.play import play
 from toolgym_cli.commands.runs import export, view
 from toolgym_cli.commands.servers import proxy, serve
@@ -60,6 +61,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "export": export,
     "serve": serve,
     "proxy": proxy,
+    "host": host,
     "check": check,
     "audit": audit,
     "new": new,

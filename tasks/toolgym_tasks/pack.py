@@ -27,3 +27,4 @@ toolgym.register("toolgym/TicTacToe-v0", "toolgym_tasks.games.tic_tac_toe:TicTac
 toolgym.register("toolgym/ReasoningGym-v0", "toolgym_tasks.libraries.reasoning_gym:ReasoningGymEnv")
 toolgym.register("toolgym/SkyRL-v0", "toolgym_tasks.libraries.skyrl_gym:SkyRLEnv")
 toolgym.register("toolgym/Verifiers-v0", "toolgym_tasks.libraries.verifiers:VerifiersEnv")
+toolgym.register("toolgym/Remote-v0", "toolgym_tasks.remote.env:remote_env")

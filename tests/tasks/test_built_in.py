@@ -19,7 +19,8 @@ FILES = {
 }
 SANDBOXES = {"Code": "local", "HumanEval": "local", "MBPP": "local", "APPS": "local", "Terminal": "docker"}
 SANDBOXES["Repo"] = "local"
-NEED_ARGUMENTS = ("SkyRL", "Verifiers", "SWEBench")  # test_libraries.py and test_repo_images.py check them
+# test_libraries.py, test_repo_images.py and remote/ check these.
+NEED_ARGUMENTS = ("SkyRL", "Verifiers", "SWEBench", "Remote")
 MARKS = dict.fromkeys([*SANDBOXES, *FILES], pytest.mark.slow) | {"Terminal": pytest.mark.long}
 NAMES = [
     pytest.param(spec.name, marks=MARKS.get(spec.name, ()))

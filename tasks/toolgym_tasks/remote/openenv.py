@@ -1,0 +1,195 @@
+"""Any OpenEnv server's task. Its action schema decides how a reply becomes an action."""
+
+import functools
+import json
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from toolgym import InfrastructureError, InputError, Task, Turn
+from toolgym.chat.calls import plain_json
+from toolgym.chat.messages import Message, visible
+from toolgym.data.fields import own_prompt
+from toolgym.data.load import Data
+from toolgym.data.sources import Row
+from toolgym.data.task import unpacked
+from toolgym.env import Outcome
+from toolgym.errors import suggestion
+from toolgym.tools.toolbox import DeclaredTool, Tool, ToolError
+from toolgym_tasks.remote.base import Contact, RemoteEnv
+from toolgym_tasks.remote.server import RefusedError
+from toolgym_tasks.remote.session import FrameError, Result, Session
+
+_ACT = "act"
+
+
+class Schemas(BaseModel):
+    """`GET /schema`"""
+
+    action: dict[str, Any]
+
+
+class _Tool(BaseModel):
+    name: str
+    description: str = ""
+    input_schema: dict[str, Any]
+
+
+class _Tools(BaseModel):
+    tools: list[_Tool]
+
+
+class _ToolFault(BaseModel):
+    error_type: str
+    message: str
+
+
+class _ToolOutput(BaseModel):
+    result: Any = None
+    error: _ToolFault | None = None
+
+
+class _Invalid(BaseModel):
+    loc: list[str | int]
+    msg: str
+
+
+class OpenEnvEnv(RemoteEnv):
+    """An episode is one WebSocket, which is closed at its end, since a server has room for few."""
+
+    def __init__(
+        self, known: Contact, data: Data | None = None, *, show: Sequence[str] | None = None, **kwargs: Any
+    ) -> None:
+        self._schema: dict[str, Any] = known.description.action
+        fields = {name: own for name, own in self._schema.get("properties", {}).items() if name != "metadata"}
+        self._fields = fields
+        self._lists_tools = "tool_name" in fields or not fields
+        is_text = len(fields) == 1 and all(map(_is_free_text, fields.values())) and not self._lists_tools
+        self._text_field = next(iter(fields)) if is_text else None
+        self._show = [show] if isinstance(show, str) else show
+        self._session = Session(known.server)
+        self._reward, self._is_done = 0.0, False
+        super().__init__(known, _seeded if data is None else data, **kwargs)
+
+    @classmethod
+    def read_row(cls, row: Task) -> Row:
+        arguments = unpacked(row.get("reset")) or {}
+        if not isinstance(arguments, Mapping):
+            raise InputError(f"{row.origin}: 'reset' must be an object of arguments, not {arguments!r:.80}")
+        if not (own_prompt(row) or arguments or row.get("question") or row.get("prompt")):
+            raise InputError(f"{row.origin} needs 'reset', the arguments for the server, or a 'question'")
+        try:
+            json.dumps(arguments := plain_json(dict(arguments)))
+        except (TypeError, ValueError, RecursionError):
+            raise InputError(f"{row.origin}: 'reset' must hold only JSON values") from None
+        return {**row, "reset": arguments}
+
+    def begin(self, task: Task) -> list[Message]:
+        self._is_done = False
+        result = self._session.reset({"seed": self._seed % 2**31} | task["reset"])
+        if result.done:
+            raise InfrastructureError(f"{self._server.url} ended {task.origin} before its first step")
+        for name in (name for name in self._show or () if name not in result.observation):
+            raise RefusedError(f"show: the observation has no {name}; {suggestion(name, result.observation)}")
+        messages = own_prompt(task) or []
+        asked = [name for name in ("question", "prompt") if task.get(name) and not messages]
+        parts = [task.text(*asked) if asked else "", self._text_of(result.observation)]
+        if not (messages or any(parts)):
+            raise RefusedError(
+                f"{self._server.url} opens with no text; give rows with a question, or show=metadata"
+            )
+        return messages + [{"role": "user", "content": "\n\n".join(filter(None, parts))}] * any(parts)
+
+    def tools_for(self, task: Task) -> Iterable[Tool]:
+        if self._text_field:
+            return []
+        if not self._lists_tools:
+            kept = {key: value for key, value in self._schema.items() if key not in ("title", "description")}
+            description = self._schema.get("description") or "Take one action."
+            return [DeclaredTool(_ACT, description, kept | {"properties": self._fields}, self._act)]
+        listed = self._server.read(_Tools, self._session.step({"type": "list_tools"}).observation)
+        return [
+            DeclaredTool(
+                tool.name, tool.description, tool.input_schema, functools.partial(self._call, tool.name)
+            )
+            for tool in listed.tools
+        ]
+
+    def respond(self, response: str) -> Turn:
+        if self._lists_tools:
+            return Turn(done=True, reason="the model made no more calls")
+        if not self._text_field:
+            return Turn(f"Call the tool {_ACT} to take an action.")
+        try:
+            return Turn(self._act({self._text_field: visible(response) or ""}) or "Go on.")
+        except ToolError as error:
+            return Turn(f"Error: {error}")
+
+    def end(self) -> None:
+        self._session.close()
+
+    def interrupt(self) -> None:
+        self._session.interrupt()
+
+    def _outcome_of(self, reply: Message) -> Outcome:
+        self._reward = 0.0
+        outcome = super()._outcome_of(reply)
+        reason = "the server ended the episode" if self._is_done else outcome.turn.reason
+        turn = Turn("", self._reward, self._is_done or outcome.turn.done, reason=reason)
+        return Outcome(turn, outcome.observation, outcome.info)
+
+    def _act(self, action: dict[str, Any]) -> str:
+        return self._text_of(self._step(action).observation)
+
+    def _call(self, name: str, arguments: dict[str, Any]) -> Any:
+        seen = self._step({"type": "call_tool", "tool_name": name, "arguments": arguments}).observation
+        if not seen.keys() & {"result", "error"}:
+            return self._text_of(seen)
+        output = self._server.read(_ToolOutput, seen)
+        if output.error and output.error.error_type == "transport_error":
+            raise InfrastructureError(f"{self._server.url} lost its tool {name}: {output.error.message}")
+        if output.error:
+            raise ToolError(output.error.message)
+        blocks = output.result.get("content") if isinstance(output.result, dict) else None
+        if isinstance(blocks, list) and all(isinstance(block, dict) and "text" in block for block in blocks):
+            return "\n".join(str(block["text"]) for block in blocks)  # MCP's shape
+        return output.result
+
+    def _step(self, action: dict[str, Any]) -> Result:
+        if self._is_done:  # an OpenEnv server would take the step, and may pay for it
+            raise ToolError("the episode is over, so this call was not run")
+        try:
+            result = self._session.step(action)
+        except FrameError as error:
+            if error.data.get("code") != "VALIDATION_ERROR":
+                raise
+            faults = self._server.read(list[_Invalid], error.data.get("errors", []))
+            # A server gives this code too when its own observation is invalid.
+            if any(fault.loc and fault.loc[0] not in {*self._fields, *action} for fault in faults):
+                raise InfrastructureError(f"{error}: {faults}") from None
+            causes = "; ".join(f"{'.'.join(map(str, fault.loc))}: {fault.msg}" for fault in faults)
+            raise ToolError(f"the action is not valid. {causes}") from None
+        self._reward += result.reward or 0.0
+        self._is_done = result.done
+        return result
+
+    def _text_of(self, observation: dict[str, Any]) -> str:
+        """`metadata` is hidden unless it is asked for, since servers keep answers there."""
+        names = self._show or [name for name in observation if name != "metadata"]
+        shown = {name: observation[name] for name in names if observation.get(name) not in (None, "", [], {})}
+        values = list(shown.values())
+        if len(names) == 1 and values and isinstance(values[0], str):
+            return values[0]
+        return json.dumps(shown, ensure_ascii=False) if shown else ""
+
+
+def _is_free_text(schema: object) -> bool:
+    return (
+        isinstance(schema, dict) and schema.get("type") == "string" and not schema.keys() & {"enum", "const"}
+    )
+
+
+def _seeded(rng: random.Random, split: str) -> Row:
+    return {"reset": {"seed": rng.getrandbits(31)}}
