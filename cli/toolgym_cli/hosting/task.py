@@ -1,14 +1,13 @@
 """A hosted task: what clients may know of it, and the envs that its episodes borrow."""
 
 import asyncio
-import functools
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import cycle
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from toolgym import ChatEnv, ChatVectorEnv, InfrastructureError, InputError, Verdict
 from toolgym.concurrency import start_thread
@@ -20,6 +19,8 @@ from toolgym_tasks.remote.wire import ROWS_IN_A_PAGE, Group, Hosted, Page, Split
 from toolgym_trainer.rollout.tasks import row_key
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class FullError(InfrastructureError):
@@ -93,10 +94,8 @@ class HostedTask:
         if self._idle[split]:
             return self._idle[split].pop()
         try:
-            made = start_thread(
-                functools.partial(self._make, None if split == self.description.split else split)
-            )
-            return await asyncio.wait_for(asyncio.wrap_future(made), self._timeout)
+            named = None if split == self.description.split else split
+            return await self._in_time("a new env", lambda: self._make(named))
         except BaseException:
             self.sessions -= 1
             raise
@@ -109,8 +108,7 @@ class HostedTask:
                 start_thread(envs.close)  # it may hang, as its step did
                 return
             if not has_ended:
-                ended = start_thread(envs.task_env.abandon_episode)
-                await asyncio.wait_for(asyncio.wrap_future(ended), self._timeout)
+                await self._in_time("the env", envs.task_env.abandon_episode)
             self._idle[split].append(envs)
         except Exception as error:  # noqa: BLE001  the episode is over, and this env gets no other
             logger.warning("An env failed to end its episode: %s", describe(error))
@@ -125,16 +123,18 @@ class HostedTask:
             raise InputError(f"index {group.index} is past the last of {env.num_tasks} rows")
         self._take_a_session()
         try:
-            verdicts = start_thread(
-                lambda: run_group_verifier(verifier, group.conversations, env.task_at(group.index).copy())
+            return await self._in_time(
+                "the group verifier",
+                lambda: run_group_verifier(verifier, group.conversations, env.task_at(group.index).copy()),
             )
-            return await asyncio.wait_for(asyncio.wrap_future(verdicts), self._timeout)
-        except TimeoutError:
-            raise InfrastructureError(
-                f"the group verifier did not answer within {self._timeout:g} s"
-            ) from None
         finally:
             self.sessions -= 1
+
+    async def _in_time(self, what: str, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(start_thread(work)), self._timeout)
+        except TimeoutError:
+            raise InfrastructureError(f"{what} did not answer within {self._timeout:g} s") from None
 
     def _take_a_session(self) -> None:
         if self.sessions >= self._max_sessions:
