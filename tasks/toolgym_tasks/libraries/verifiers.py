@@ -41,12 +41,6 @@ class VerifiersEnv(DrivenEnv):
             fails, since the cause may be a judge's outage.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        if importlib.util.find_spec("verifiers") and not importlib.util.find_spec("verifiers.legacy"):
-            # It needs the model at a URL, which only the agent's package can serve.
-            return load_named("env", "toolgym_agent.serving.tasksets:TasksetEnv")(*args, **kwargs)
-        return super().__new__(cls)
-
     @checked
     def __init__(
         self,
@@ -71,6 +65,13 @@ class VerifiersEnv(DrivenEnv):
         super().__init__(
             self._loaded.rows.get(split) or self._loaded.rows["train"], split=split, **defaults | kwargs
         )
+
+    @functools.wraps(__init__, assigned=())  # the class keeps its signature
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if importlib.util.find_spec("verifiers") and not importlib.util.find_spec("verifiers.legacy"):
+            # It needs the model at a URL, which only the agent's package can serve.
+            return load_named("env", "toolgym_agent.serving.tasksets:TasksetEnv")(*args, **kwargs)
+        return super().__new__(cls)
 
     async def drive(self, task: Task, line: Line) -> Any:
         env, failures = self._loaded.env, list[Exception]()
