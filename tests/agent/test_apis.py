@@ -230,6 +230,15 @@ async def test_typed_output_parses_and_a_bad_reply_can_be_a_low_reward():
         gym.make("test/Apis-v0", agent=agent, model_errors=[Exception])
 
 
+async def test_an_agent_that_returns_its_sdks_object_is_warned(caplog):
+    async def agent(task, base_url):
+        async with anthropic.AsyncAnthropic(base_url=base_url) as client:
+            return await client.messages.create(model="m", messages=HELLO, max_tokens=9)
+
+    assert (await play(agent, scripted_policy(["cba"]))).reward == 0
+    assert "returned a Message" in caplog.text
+
+
 async def test_counts_stops_and_limits():
     async def agent(task, base_url):
         async with (

@@ -89,7 +89,7 @@ def test_a_program_ends_with_its_episode(local):
     [
         ({}, "both command="),
         ({"command": "a", "env": "toolgym/Math-v0"}, "needs a repository task"),
-        ({"command": "a", "data": [{}]}, "there is no data"),
+        ({"command": "a", "data": [{}]}, "and no data"),
     ],
 )
 def test_bad_arguments_are_named(arguments, cause):

@@ -125,6 +125,13 @@ def test_an_openenv_servers_failure_is_never_a_reward(answers, words, openenv):
         rewards_of(openenv(MOVE, OPENING, *answers)[0], [call("act", x=1)])
 
 
+def test_an_exception_can_be_put_down_to_the_model(openenv):
+    env = openenv(MOVE, OPENING, error("EXECUTION_ERROR"), model_errors=["says why"])[0]
+    env.reset()
+    observation, reward, terminated, *_ = env.step(call("act", x=1))
+    assert (observation[0]["content"], reward, terminated) == ("Error: it says why", 0, False)
+
+
 def test_a_tool_servers_tools_and_their_errors(openenv):
     listed = seen(tools=[{"name": "look", "description": "Look.", "input_schema": {"type": "object"}}])
     found = seen(0.5, result={"content": [{"type": "text", "text": "a door"}]})

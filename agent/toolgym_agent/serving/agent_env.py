@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -27,6 +28,8 @@ from toolgym_agent.serving.wire import Answer, ChatRequest
 
 if TYPE_CHECKING:
     from toolgym_agent.serving.server import ChatServer
+
+logger = logging.getLogger(__name__)
 
 _servers: dict[tuple[int, str], ChatServer] = {}  # by process id and host: threads do not survive a fork
 _starting = threading.Lock()
@@ -75,7 +78,7 @@ class AgentEnv(DrivenEnv):
         self._program_in: Sandboxed | None = None
         if command or env or env_kwargs:
             if data is not None or agent or self._model_errors or "verifier" in kwargs:
-                raise InputError("with command= and env=, there is no data, agent, verifier or model_errors")
+                raise InputError("command= takes env=, a repository task, and no data, agent or verifier")
             self._program_in = Sandboxed(command, env, {"split": kwargs.get("split"), **(env_kwargs or {})})
             data = [{}]
         elif not callable(agent):
@@ -112,6 +115,8 @@ class AgentEnv(DrivenEnv):
             return Verdict(self._error_reward, result.reason)
         if self._program_in:
             return self._program_in.verdict(result)
+        if not isinstance(result, str | int | float | None):
+            _warn_of_objects(type(result).__name__)
         return self.verify(content_text(self.last_reply) if result is None else str(result))
 
     def end(self) -> None:
@@ -154,6 +159,13 @@ class AgentEnv(DrivenEnv):
         with suppress(InputError):
             return self._count(request)
         return 0
+
+
+@functools.cache
+def _warn_of_objects(kind: str) -> None:
+    logger.warning(
+        "The agent returned a %s, so the verifier grades its str(). Return the answer's text.", kind
+    )
 
 
 def _exception_classes(given: Iterable[type[Exception] | str]) -> tuple[type[Exception], ...]:

@@ -16,7 +16,7 @@ from toolgym.registry import open_task
 class Sandboxed:
     def __init__(self, command: str | None, env_id: str | None, kwargs: Mapping[str, Any]) -> None:
         if not (isinstance(command, str) and isinstance(env_id, str)):
-            raise InputError("a program needs both command=, for a shell, and env=, a task's id")
+            raise InputError("a program needs both command=, one string for a shell, and env=, a task's id")
         self._command = command
         given = {name: value for name, value in kwargs.items() if value is not None}
         self.env: Any = open_task(env_id, 1, given).task_env

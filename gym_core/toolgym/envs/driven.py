@@ -3,9 +3,11 @@
 import asyncio
 import queue
 import time
+import traceback
 from abc import ABC, abstractmethod
 from concurrent import futures
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from toolgym.chat.calls import read_calls, split_calls
@@ -183,8 +185,10 @@ class DrivenEnv(ChatEnv, ABC):
         except ToolgymError:
             raise
         except Exception as error:
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            place = f"{Path(last.filename).name}, line {last.lineno}"
             raise InfrastructureError(
-                f"the program failed on {self.task.origin}: {describe(error)}"
+                f"the program failed on {self.task.origin}: {describe(error)} ({place})"
             ) from error
 
 

@@ -66,7 +66,7 @@ class VerifiersEnv(DrivenEnv):
             self._loaded.rows.get(split) or self._loaded.rows["train"], split=split, **defaults | kwargs
         )
 
-    @functools.wraps(__init__, assigned=())  # the class keeps its signature
+    @functools.wraps(__init__, assigned=())  # type: ignore[misc]  # the class keeps its signature
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if importlib.util.find_spec("verifiers") and not importlib.util.find_spec("verifiers.legacy"):
             # It needs the model at a URL, which only the agent's package can serve.

@@ -15,6 +15,7 @@ from toolgym_tasks.remote.server import RefusedError, Server, base_url
 from toolgym_tasks.remote.wire import Hosted
 
 _ON_THE_HOST = ("data", "columns", "solution", "max_tool_output")
+_FOR_OPENENV = {"show", "model_errors"}
 
 
 @checked
@@ -25,6 +26,7 @@ def remote_env(
     data: Data | None = None,
     columns: Columns | None = None,
     show: Sequence[str] | None = None,
+    model_errors: Sequence[str] | None = None,
     timeout: Seconds = 600.0,
     wait: Seconds = 60.0,
     split: str | None = None,
@@ -45,17 +47,20 @@ def remote_env(
         protocol: "openenv", which `toolgym host` speaks too, or "nemo".
         data: For NeMo Gym, its rows. For OpenEnv, rows with `reset` arguments, a `question`, or both.
         show: The fields of an OpenEnv observation that the model sees. By default, all but `metadata`.
+        model_errors: Texts by which an OpenEnv env's exception is known to be about the model's action.
         timeout: Seconds to wait for one answer.
         wait: Seconds for which a new episode waits for a server that is down or full.
     """
     require_choice("protocol", protocol, ("openenv", "nemo"))
     if url is None:
         raise InputError("this task needs url=, such as url=http://127.0.0.1:8000")
-    server = Server(base_url(url), timeout, wait)
+    address = base_url(url)
+    server = Server(address.removesuffix("/ws") if protocol == "openenv" else address, timeout, wait)
     options: dict[str, Any] = {
         "data": data,
         "columns": columns,
         "show": show,
+        "model_errors": model_errors,
         "split": split,
         "system_prompt": system_prompt,
         "max_turns": max_turns,
@@ -70,8 +75,8 @@ def remote_env(
         raise InputError(f"show must be a list of field names, not {show!r:.80}")
     if protocol == "openenv":
         return _openenv_env(server, given)
-    if show is not None:
-        raise InputError("show applies only to protocol=openenv")
+    for name in given.keys() & _FOR_OPENENV:
+        raise InputError(f"{name} applies only to protocol=openenv")
     if data is None:
         raise InputError("protocol=nemo needs data=, rows with responses_create_params")
     return NemoEnv(contact(server, require_resource_server), **given)
@@ -85,8 +90,8 @@ def _openenv_env(server: Server, given: dict[str, Any]) -> ChatEnv:
     known = contact(server, _describe_openenv)
     if not isinstance(known.description, Listing):
         return OpenEnvEnv(known, **given)
-    if "show" in given:
-        raise InputError(f"{server.url} is a toolgym host, which sends chat messages, so show does not apply")
+    for name in given.keys() & _FOR_OPENENV:
+        raise InputError(f"{server.url} is a toolgym host, which sends chat messages: {name} does not apply")
     for name in (name for name in _ON_THE_HOST if name in given):
         raise InputError(f"{server.url} is a toolgym host, so give {name} to `toolgym host` and not here")
     return HostedEnv(known, **given)

@@ -99,6 +99,9 @@ class HostedEnv(RemoteEnv):
     def solution(self) -> str:
         raise MissingFieldError("a hosted task's solutions stay on its server")
 
+    def _audit_note(self) -> str:
+        return "Solutions stay on the host, so audit the task itself there"
+
     def interrupt(self) -> None:
         self._session.interrupt()
 

@@ -60,8 +60,17 @@ class OpenEnvEnv(RemoteEnv):
     """An episode is one WebSocket, which is closed at its end, since a server has room for few."""
 
     def __init__(
-        self, known: Contact, data: Data | None = None, *, show: Sequence[str] | None = None, **kwargs: Any
+        self,
+        known: Contact,
+        data: Data | None = None,
+        *,
+        show: Sequence[str] | None = None,
+        model_errors: Sequence[str] = (),
+        **kwargs: Any,
     ) -> None:
+        self._model_errors = [model_errors] if isinstance(model_errors, str) else model_errors
+        if not all(isinstance(text, str) and text for text in self._model_errors):
+            raise InputError(f"model_errors must be parts of the server's messages, not {model_errors!r:.80}")
         self._schema: dict[str, Any] = known.description.action
         fields = {name: own for name, own in self._schema.get("properties", {}).items() if name != "metadata"}
         self._fields = fields
@@ -98,7 +107,7 @@ class OpenEnvEnv(RemoteEnv):
         parts = [task.text(*asked) if asked else "", self._text_of(result.observation)]
         if not (messages or any(parts)):
             raise RefusedError(
-                f"{self._server.url} opens with no text; give rows with a question, or show=metadata"
+                f"{self._server.url} opens with no text; give data= with questions, or show=metadata"
             )
         return messages + [{"role": "user", "content": "\n\n".join(filter(None, parts))}] * any(parts)
 
@@ -163,6 +172,11 @@ class OpenEnvEnv(RemoteEnv):
         try:
             result = self._session.step(action)
         except FrameError as error:
+            if error.data.get("code") == "EXECUTION_ERROR":
+                message = str(error.data.get("message"))
+                if any(text in message for text in self._model_errors):
+                    raise ToolError(message) from None
+                raise InfrastructureError(f"{error}; if the model is at fault, see model_errors=") from None
             if error.data.get("code") != "VALIDATION_ERROR":
                 raise
             faults = self._server.read(list[_Invalid], error.data.get("errors", []))

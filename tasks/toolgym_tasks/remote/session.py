@@ -98,7 +98,7 @@ class Session:
         if code == "CAPACITY_REACHED":
             self.close()
             raise UnavailableError(
-                f"{server.url} is full, so allow it more sessions or use fewer slots: {message}"
+                f"{server.url} is full, so raise its --max-sessions or max_concurrent_envs: {message}"
             )
         raise FrameError(f"{server.url} answered {code}: {message}", frame.data)
 
