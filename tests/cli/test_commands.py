@@ -115,6 +115,14 @@ def test_train_resume_and_eval(tiny_model, tmp_path):
     assert "exists already" in toolgym(*command, status=2).stderr
 
 
+def test_a_bad_first_row_is_named_once_and_spoils_no_other():
+    rows = "data=[{question: a, answer: x, tools: [absent]}, {question: b, answer: x}]"
+    found = toolgym("check", "support:test/Reverse-v0", rows, "--validate=1", "--jobs=1", "--json", status=1)
+    assert [row["status"] for row in json.loads(found.stdout)] == ["no verdict", "sound"]
+    checked = toolgym("check", "support:test/Reverse-v0", rows, "--only=seeding", "--only=solution", status=1)
+    assert checked.stdout.count("absent, which the task lacks") == 1
+
+
 def test_check_and_audit_report_for_programs_and_exit_with_1_on_a_finding():
     task = "support:test/Reverse-v0"
     assert {each["status"] for each in json.loads(toolgym("check", task, "--json").stdout)} == {"passed"}

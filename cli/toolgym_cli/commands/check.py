@@ -52,6 +52,7 @@ def check(
     with redirect_stdout(sys.stderr), subject.env():  # a wrong id or argument is an input error
         pass
     results = []
+    causes: dict[str, str] = {}
     for name in only or CHECKS:
         status, message = "passed", ""
         try:
@@ -60,6 +61,8 @@ def check(
         except (CheckFailedError, CheckSkippedError) as error:
             status, message = "failed" if isinstance(error, CheckFailedError) else "skipped", str(error)
         results.append({"check": name, "status": status, "message": message})
+        if status == "failed" and (first := causes.setdefault(message.rpartition("\n")[0], name)) != name:
+            message = f"for the same reason as {first}"
         if not as_json:
             stdout.print(plain(f"{status:8}{name}{': ' * bool(message)}{message}", _STYLES[status]))
     if as_json:

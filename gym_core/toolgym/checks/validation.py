@@ -38,6 +38,8 @@ def validate(
     subject: Subject, indices: Sequence[int], runs: int, jobs: int
 ) -> Generator[Validated, None, None]:
     """Yield each row's status, in order. `jobs` rows are played at once."""
+    # Gymnasium's passive checker breaks for good if an env's first reset raises, as a bad row makes it.
+    subject = Subject(subject.id, {**subject.kwargs, "disable_env_checker": True})
     idle: queue.SimpleQueue[Env] = queue.SimpleQueue()
 
     def of_row(index: int) -> Validated:
