@@ -116,7 +116,7 @@ def test_train_resume_and_eval(tiny_model, tmp_path):
 
 
 def test_a_bad_first_row_is_named_once_and_spoils_no_other():
-    rows = "data=[{question: a, answer: x, tools: [absent]}, {question: b, answer: x}]"
+    rows = "data=[{question: a, answer: x, tools: [reverse, absent]}, {question: b, answer: x}]"
     found = toolgym("check", "support:test/Reverse-v0", rows, "--validate=1", "--jobs=1", "--json", status=1)
     assert [row["status"] for row in json.loads(found.stdout)] == ["no verdict", "sound"]
     checked = toolgym("check", "support:test/Reverse-v0", rows, "--only=seeding", "--only=solution", status=1)
