@@ -64,8 +64,10 @@ def delays(monkeypatch):
     waits, real_sleep = [], asyncio.sleep
 
     async def sleep(seconds):
+        if threading.current_thread() is not threading.main_thread():  # such as an earlier test's server
+            return await real_sleep(seconds)
         waits.extend([seconds] * (seconds > 0))
-        await real_sleep(0)
+        return await real_sleep(0)
 
     monkeypatch.setattr(client.asyncio, "sleep", sleep)
     return waits
