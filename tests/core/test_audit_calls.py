@@ -300,3 +300,14 @@ def test_conformance_says_how_much_it_probed_and_warns_of_next_to_nothing(tmp_pa
     assert "toolgym audit: toolgym/FunctionCall-v0, 24 tasks. Probed: empty 24" in run.stdout
     assert "Next to nothing of me/Blind-v0 was probed" in run.stdout
     assert "Next to nothing of toolgym/" not in run.stdout
+
+
+def test_the_working_folder_is_no_episodes_state(tmp_path, monkeypatch):
+    from toolgym.checks.audit.snapshots import snapshot
+
+    env = toolgym.ChatEnv([{"question": "?"}], verifier=lambda response, task: 0)
+    env.folder = tmp_path
+    (tmp_path / "notes").write_text("a")
+    assert (("folder", "notes"), b"a") in snapshot(env)
+    monkeypatch.chdir(tmp_path)
+    assert (("folder", "notes"), b"a") not in snapshot(env)

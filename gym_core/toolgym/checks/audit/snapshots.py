@@ -155,8 +155,9 @@ def _tables(connection: sqlite3.Connection) -> Iterator[tuple[str, Any]]:
 
 
 def _files(folder: Path) -> Iterator[tuple[str, Any]]:
-    """Only a temporary folder is taken for an episode's own."""
-    if Path(gettempdir()).resolve() in folder.resolve().parents and folder.is_dir():
+    """Only a temporary folder is taken for an episode's own, and not one that holds the user's work."""
+    is_temporary = Path(gettempdir()).resolve() in folder.resolve().parents
+    if is_temporary and folder.is_dir() and not Path.cwd().is_relative_to(folder.resolve()):
         for path in islice(folder.rglob("*"), MAX_VALUES):
             if path.is_file():
                 with path.open("rb") as file:
