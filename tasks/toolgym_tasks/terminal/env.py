@@ -49,6 +49,8 @@ class TerminalEnv(ChatEnv):
         sandbox: The name of a backend that runs images.
     """
 
+    _has_one_way = False  # one more file or command is no wrong solution
+
     @checked
     def __init__(
         self,
