@@ -9,10 +9,10 @@ from toolgym import InputError, Task
 from toolgym.data.task import unpacked
 from toolgym.errors import describe
 from toolgym_sandboxes import Sandbox
+from toolgym_sandboxes.interface import MIB
 
 MAX_FILES = 1000
 MAX_MIB = 32
-_MIB = 2**20
 _PAGE = 4096  # what a file takes at least, on a sandbox's disk
 _MAX_NAME = 255
 
@@ -49,13 +49,13 @@ def read_files(task: Task, rows_file: Path | None, disk_mb: int) -> Files:
         return {}
     place, files = f"{task.origin}: 'files'", {}
     folder = (rows_file.parent if rows_file else Path()).resolve()
-    most = min(MAX_MIB * _MIB, disk_mb * _MIB // 4)  # room for a copy, and for what the code writes
+    most = min(MAX_MIB * MIB, disk_mb * MIB // 4)  # room for a copy, and for what the code writes
     left = most
     for name, content in listed.items():
         files[name] = content if isinstance(content, bytes) else _read(folder, content, left + 1, place)
         if (left := left - max(len(files[name]), _PAGE)) < 0:
             raise InputError(
-                f"{place} are over {most / _MIB:g} MiB; the limit is {MAX_MIB}, or a quarter of disk_mb"
+                f"{place} are over {most / MIB:g} MiB; the limit is {MAX_MIB}, or a quarter of disk_mb"
             )
     return files
 

@@ -11,7 +11,7 @@ import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, HTTPConnection
 
 from toolgym.errors import InputError, ToolgymError, describe
 from toolgym_agent.serving.wire import CodedError
@@ -98,7 +98,7 @@ def quiet_server(app: Any) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def bearer_key(request: Request) -> str:
+def bearer_key(request: HTTPConnection) -> str:
     return request.headers.get("authorization", "").removeprefix("Bearer ")
 
 

@@ -54,9 +54,8 @@ class Recording:
                 raise InputError("the episode is over")
             transcript.hear(placed.news, placed.conversation, tools, None)
             message = transcript.say(reply, marked=bool(reply.stop))
-            self._threads.note_reply(
-                placed, heard := message | {"content": request.cut(content_text(message))}
-            )
+            heard = message | {"content": request.cut(content_text(message))}
+            self._threads.note_reply(placed, heard)
             self._histories[placed.conversation] = [*history, heard]
             self.trajectory.tool_calls += len(message.get("tool_calls", ()))
         return Answer([message], len(reply.prompt or ()), reply.tokens)

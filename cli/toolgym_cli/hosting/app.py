@@ -11,7 +11,15 @@ from fastapi import Depends, FastAPI, Query, Request, WebSocket, WebSocketDiscon
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
-from toolgym_agent.serving.http import BusyError, is_loopback, new_app, quiet_server, read_json, require_key
+from toolgym_agent.serving.http import (
+    BusyError,
+    bearer_key,
+    is_loopback,
+    new_app,
+    quiet_server,
+    read_json,
+    require_key,
+)
 from toolgym_cli.hosting.session import ACTION_SCHEMA, STATE_SCHEMA, Session, error_frame
 from toolgym_cli.hosting.task import FullError, HostedTask
 from toolgym_tasks.remote.wire import MAX_MESSAGE_BYTES, Group, Observation, Page, Reset, Split
@@ -80,8 +88,7 @@ async def _converse(socket: WebSocket, session: Session, idle_timeout: float) ->
 def _admit(connection: HTTPConnection, key: str | None) -> None:
     """With no key, a web page on another site must not reach loopback through its visitor's browser."""
     if key:
-        given = connection.headers.get("authorization", "").removeprefix("Bearer ")
-        require_key(given, key, "send the host's TOOLGYM_API_KEY as a bearer token")
+        require_key(bearer_key(connection), key, "send the host's TOOLGYM_API_KEY as a bearer token")
     elif origin := connection.headers.get("origin"):
         with suppress(ValueError):
             if is_loopback(urlsplit(origin).hostname or ""):

@@ -140,11 +140,12 @@ class Grader:
     def grade(self, issue: Issue, changes: Changes, *, checks_the_row: bool) -> Verdict:
         """With `checks_the_row`, a verdict that a broken row could explain is followed by a control run."""
         outcomes, left_out = self._test(issue, changes)
-        if judge(issue, outcomes).score and (skipped := outcomes.having(*_NOT_RUN)):
+        verdict = judge(issue, outcomes)
+        if verdict.score and (skipped := outcomes.having(*_NOT_RUN)):
             for test in set(skipped) - self._control(issue, self._with_the_reference).skipped:
                 outcomes.add(test, "FAILED")
                 outcomes.messages[test] = "It was skipped, and the reference runs it."
-        verdict = judge(issue, outcomes)
+            verdict = judge(issue, outcomes)
         if checks_the_row and (verdict.score or not knows_any(issue, outcomes)):
             run = self._without_a_patch if verdict.score else self._with_the_reference
             if fault := self._control(issue, run).fault:

@@ -33,7 +33,7 @@ _R2E_SECRETS = (
     *("modified_files.json", "modified_entities.json", "syn_issue.json", "execution_result.json"),
 )
 _R2E_TESTS = "[ -e r2e_tests ] || cp -r /r2e_tests .\nbash run_tests.sh"
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _NOT_A_TEST = re.compile(r"\[\d+%?\]")  # pieces of a log, which a set's parser took for tests
 
 
@@ -160,7 +160,7 @@ def _command(row: Task, config: Mapping[str, Any]) -> str:
 def _of_r2e_gym(row: Task) -> Issue:
     try:
         expected = {
-            _COLOUR.sub("", test).partition(" - ")[0]: status
+            COLOUR.sub("", test).partition(" - ")[0]: status
             for test, status in _json(row["expected_output_json"]).items()
         }
         commit = _json(row.get("parsed_commit_content") or {"file_diffs": []})

@@ -1,6 +1,7 @@
 """Small bugs, made by editing a function's text, so that nothing else in the file changes."""
 
 import ast
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class Mutation:
         return source[: self.start] + self.text + source[self.end :]
 
 
+@functools.lru_cache(maxsize=32)  # a test file is asked about once for each of its failing tests
 def functions_in(source: str) -> dict[int, Function]:
     """By first line, which is a decorator's if there is one. A file that does not parse has none."""
     try:

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 from toolgym import InputError, Verdict
 from toolgym.errors import require_extra
-from toolgym_tasks.repo.issue import Issue
+from toolgym_tasks.repo.issue import COLOUR, Issue
 
 LogParser = Callable[[str], Mapping[str, str]]
 Place = tuple[str, int]  # a function's file and first line
@@ -26,7 +26,6 @@ _STATUS = "|".join(_FROM_BEST)
 _PYTEST_LINE = re.compile(
     rf"^(?:({_STATUS}) (\S.*?)(?: - .*)?|(\S+::\S.*?) ({_STATUS})\b.*)\r?$", re.MULTILINE
 )
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _TIMING = re.compile(r"\s*[\[(]\s*[\d.]+\s*m?s\s*[\])]\s*$|\s+in\s+[\d.]+\s+m?sec\b", re.IGNORECASE)
 _READ_AS_PYTEST = re.compile(
     r"|parse_log_(pytest\w*|astropy|astroid|flask|marshmallow|matplotlib|pvlib|pydicom|pylint|pyvista|requests"
@@ -105,7 +104,7 @@ def read_report(report: bytes, log: str) -> Outcomes:
 def read_log(log: str, parser: LogParser | None) -> Outcomes:
     """For a runner that the plugin cannot reach. With no parser, it is pytest's log."""
     outcomes = Outcomes(log=log)
-    part = _COLOUR.sub("", log.partition(START)[2].rpartition(END)[0])
+    part = COLOUR.sub("", log.partition(START)[2].rpartition(END)[0])
     if parser:
         found = list(parser(part).items())
     else:

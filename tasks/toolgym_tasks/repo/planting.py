@@ -124,8 +124,8 @@ class _Planter:
         """Find the tests that always pass, and the functions that each calls."""
         traced = self._test("", (), self._timeout, trace=True)
         self._stable, self._places = tuple(traced.having("PASSED")), traced.places
+        self._require_passes(traced)
         for _ in range(_CLEAN_RUNS - 1):
-            self._require_passes(traced)
             started = time.monotonic()
             again = self._test("", self._stable, self._timeout)
             self._stable = tuple(test for test in self._stable if again.statuses.get(test) == "PASSED")
@@ -176,21 +176,22 @@ class _Planter:
         # With one failing test, the issue would show all that is graded.
         if any(run.fault for run in runs) or len(failing) < 2 or not passing:
             return None
-        if not (shown := min(filter(self._source_of, failing), key=self._length_of, default=None)):
+        if not (sources := {test: source for test in failing if (source := self._source_of(test))}):
             return None
-        places = [self._places[test] for test in failing if self._source_of(test)]
+        shown = min(sources, key=lambda test: len(sources[test]))
+        places = [self._places[test] for test in sources]
         return {
             "instance_id": f"{self._name}-{hashlib.sha256(bug.encode()).hexdigest()[:10]}",
             "repo": self._name,
-            "problem_statement": self._symptom(shown, runs[0].messages[shown], len(failing)),
+            "problem_statement": self._symptom(shown, sources[shown], runs[0].messages[shown], len(failing)),
             **bug_row(self._texts, path, broken, places),
             "FAIL_TO_PASS": failing,
             "PASS_TO_PASS": passing,
             "seconds": round(60 + 10 * self._seconds),
         }
 
-    def _symptom(self, test: str, message: str, failing: int) -> str:
-        source = textwrap.dedent(self._source_of(test))[:_SHOWN_CHARACTERS]
+    def _symptom(self, test: str, source: str, message: str, failing: int) -> str:
+        source = textwrap.dedent(source)[:_SHOWN_CHARACTERS]
         return (
             f"{self._name} has a bug, which makes {failing} new tests fail. They are not in the repository "
             f"yet. This is one of them, {test[:300]}:\n\n{fenced(source)}\n\nIt fails with:\n\n"
@@ -203,9 +204,6 @@ class _Planter:
         if not (function := functions_in(source := self._texts.get(file, "")).get(line)):
             return ""
         return "".join(lines_of(source)[function.lineno - 1 : function.end_lineno])
-
-    def _length_of(self, test: str) -> int:
-        return len(self._source_of(test))
 
     def _test(self, bug: str, tests: Iterable[str], timeout: float, trace: bool = False) -> Outcomes:
         issue = Issue(id=self._name, setup_patch=bug, pass_to_pass=tuple(tests))
