@@ -44,6 +44,14 @@ def tiny_model(tmp_path_factory):
     return functools.partial(save_tiny_model, tmp_path_factory.mktemp("models"))
 
 
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    """Like `tiny_model`, for the vision-language models in `vision.SEEING`."""
+    from vision import save_seeing_model
+
+    return functools.partial(save_seeing_model, tmp_path_factory.mktemp("models"))
+
+
 @functools.cache
 def _sandbox_fault(backend):
     if backend == "docker" and not os.environ.get("TOOLGYM_SANDBOX_IMAGE"):

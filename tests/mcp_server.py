@@ -5,6 +5,7 @@ import os
 import sys
 
 from mcp.server.mcpserver import MCPServer
+from mcp.types import BlobResourceContents, EmbeddedResource, ImageContent
 
 server = MCPServer("tests", log_level="CRITICAL")
 
@@ -32,6 +33,14 @@ async def wait(seconds: float) -> str:
 def process() -> int:
     """Tell the server's process id."""
     return os.getpid()
+
+
+@server.tool(structured_output=False)
+def photo(data: str, embedded: bool = False):
+    """Send a PNG file's base64 back as an image, between two texts."""
+    resource = BlobResourceContents(uri="file:///photo.png", blob=data, mime_type="image/png")
+    block = ImageContent(type="image", data=data, mime_type="image/png")
+    return ["Before", EmbeddedResource(type="resource", resource=resource) if embedded else block, "after"]
 
 
 @server.tool()

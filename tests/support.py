@@ -69,7 +69,7 @@ def real_template(name):
     return (package / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
-def make_tokenizer(template=CHATML, eos="<|im_end|>", special=("<|im_start|>", "<|endoftext|>")):
+def make_tokenizer(template=CHATML, eos="<|im_end|>", special=("<|im_start|>", "<|endoftext|>"), **named):
     """One token for each byte, and one merge, so that `ab` can be spelled in two ways."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -79,7 +79,7 @@ def make_tokenizer(template=CHATML, eos="<|im_end|>", special=("<|im_start|>", "
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens([eos, *special])
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=eos, chat_template=template)
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=eos, chat_template=template, **named)
 
 
 _SHAPE = {

@@ -5,6 +5,7 @@ Importing this package registers the tasks of every installed task pack.
 
 from toolgym import verifiers
 from toolgym.chat.calls import tool_calls
+from toolgym.chat.images import image_part
 from toolgym.chat.spaces import MessagesSpace, ReplySpace
 from toolgym.checks.audit.run import audit
 from toolgym.checks.running import conformance
@@ -36,6 +37,7 @@ __all__ = [
     "Verdict",
     "audit",
     "conformance",
+    "image_part",
     "mcp_tools",
     "register",
     "tool_calls",

@@ -4,20 +4,33 @@ import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import gymnasium as gym
+import numpy as np
 
 from toolgym.arguments import Count, Flag, Natural, Seconds, Text, check, checked
 from toolgym.chat.calls import Call, ToolCall, calls_as_text, read_calls, with_sound_calls
-from toolgym.chat.messages import Action, Message, content_text, transcript, well_formed
+from toolgym.chat.images import MAX_IMAGES, is_pil_image, require_few_images, with_sound_content
+from toolgym.chat.messages import (
+    Action,
+    Message,
+    Part,
+    content_text,
+    image_urls,
+    transcript,
+    well_formed,
+    without_images,
+)
 from toolgym.chat.spaces import MessagesSpace, ReplySpace
 from toolgym.data.fields import Columns, load_fields, own_prompt
+from toolgym.data.images import FIELDS, images_key, may_have_images, warn_of_other_columns, with_row_images
 from toolgym.data.load import Data
 from toolgym.data.sources import SPLITS, Generated, Row, Rows
 from toolgym.data.task import BadRow, Task
 from toolgym.errors import BadRowError, InfrastructureError, InputError
 from toolgym.interface import Info
+from toolgym.tools.results import ToolResult, failure
 from toolgym.tools.toolbox import Tool, Toolbox, tools_of_row
 from toolgym.verdict import (
     GroupVerifier,
@@ -29,17 +42,24 @@ from toolgym.verdict import (
     run_verifier,
 )
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 GENERATED_INDICES = 2**31
 _REPLIES = ReplySpace()
 
 Probes = Mapping[str, Action | Sequence[Action]]
+Shown: TypeAlias = "str | Image | Part | Sequence[str | Image | Part]"  # what one message holds
 
 
 @dataclass(frozen=True)
 class Turn:
-    """What a task does with a reply: what it says back, what it pays, and whether that ends the episode."""
+    """What a task does with a reply: what it says back, what it pays, and whether that ends the episode.
 
-    message: str = ""
+    `message` is text, an image, or a list of texts and images.
+    """
+
+    message: Shown = ""
     reward: float = 0.0
     done: bool = False
     reason: str = field(default="", kw_only=True)
@@ -79,6 +99,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
         tool_timeout: Seconds after which a tool call's result is an error.
         parallel_tools: Run the calls of one turn at the same time, and not one after another.
         skip_bad_rows: Leave out rows that cannot be used, up to a tenth. If false, the first is an error.
+        images: If false, the task is text only: rows' images are left out, and a note stands for any other.
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012  Gymnasium declares it this way
@@ -88,6 +109,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
     skip_bad_rows = True
     _has_one_way = True  # if false, other calls than the solution's may be right, so the audit varies none
     _is_validating = False  # whether rows are being validated, so that no verdict may be taken for granted
+    shows_images = False  # whether its tools or later turns give images, which a prompt does not reveal
     needs_tools = False  # whether a model cannot win without them, although `solution()` can
     user: Callable[[list[Message], Task], str | None] | None = None  # `SimulatedUser` sets it
 
@@ -110,6 +132,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
         parallel_tools: Flag = False,
         render_mode: str | None = None,
         skip_bad_rows: Flag = True,
+        images: Flag = True,
     ) -> None:
         if split not in SPLITS:
             raise InputError(f"split must be 'train' or 'test', not {split!r}")
@@ -127,6 +150,10 @@ class ChatEnv(gym.Env[list[Message], Action]):
         self._probes = probes
         self._system_prompt = system_prompt
         self._toolbox = self._own_tools = Toolbox(tools, max_tool_output, tool_timeout, parallel_tools)
+        self._images = images
+        self._image_field = next((name for name in columns or () if name in FIELDS), None)
+        self._has_opened = False
+        self.shows_images = images and (self.shows_images or self._toolbox.returns_images)
         self._call_record: list[Call] = []
         self._token_record: list[int | None] = []
         if verifier and asks_for(verifier, "tokens"):
@@ -169,6 +196,11 @@ class ChatEnv(gym.Env[list[Message], Action]):
             return iter(indices)
         return (index for index in indices if not isinstance(self._tasks[index], BadRow))
 
+    def images_key(self, task: Task) -> str:
+        """Return what tells a row's images from another row's. It is empty if the row shows none."""
+        rows = self._tasks if isinstance(self._tasks, Rows) else None
+        return images_key(task, rows) if self._images and may_have_images(task) else ""
+
     @classmethod
     def read_row(cls, row: Task) -> Row:
         """Check a row and return its task's fields. The first 10,000 pass through when the env is made."""
@@ -176,8 +208,11 @@ class ChatEnv(gym.Env[list[Message], Action]):
             _opening(row)
         return row
 
-    def begin(self, task: Task) -> str | list[Message]:
-        """Set up an episode's state, and return the user's first words or the opening messages."""
+    def begin(self, task: Task) -> "Shown | list[Message]":
+        """Set up an episode's state, and return the user's first words and images, or the opening messages.
+
+        The row's images are added, unless this returns images of its own.
+        """
         return _opening(task)
 
     def tools_for(self, task: Task) -> Iterable[Tool]:
@@ -233,12 +268,11 @@ class ChatEnv(gym.Env[list[Message], Action]):
         self._begun = True
         try:
             self._before_begin(self.task)
-            opening = self.begin(self.task)
+            opening = self._with_row_images(_as_messages(self.begin(self.task)))
             self._toolbox = self._own_tools.with_tools(self.tools_for(self.task))
         except InputError as error:  # such as a row whose database is missing
             raise error if isinstance(error, BadRowError) else BadRowError(str(error)) from error.__cause__
-        if isinstance(opening, str):
-            opening = [{"role": "user", "content": opening}]
+        self.shows_images |= self._images and self._toolbox.returns_images
         if self._system_prompt:
             own = opening[1:] if opening[0]["role"] == "system" else opening
             opening = [{"role": "system", "content": self._system_prompt}, *own]
@@ -270,6 +304,30 @@ class ChatEnv(gym.Env[list[Message], Action]):
     def _before_begin(self, task: Task) -> None:
         """What a family sets up before `begin`, which its subclasses are free to replace."""
 
+    def _with_row_images(self, opening: list[Message]) -> list[Message]:
+        task, is_first, self._has_opened = self.task, not self._has_opened, True
+        rows = self._tasks if isinstance(self._tasks, Rows) else None
+        if not may_have_images(task):
+            opening = [
+                with_sound_content(each) if isinstance(each.get("content"), list) else each
+                for each in opening
+            ]
+            if is_first and self._images and not (self.shows_images or self._places_images(opening)):
+                warn_of_other_columns(task, rows)
+            return opening
+        # Only the row's own messages may name a path. Any other may come from a server.
+        own = prompt if isinstance(prompt := task.get("prompt"), list) else []
+        opening = [each if each in own else with_sound_content(each) for each in opening]
+        if not self._images:
+            return [*map(without_images, opening)]
+        if self._places_images([each for each in opening if each not in own]):
+            task, rows = Task({}, task.origin), None
+        return with_row_images(opening, task, rows, field=self._image_field)
+
+    def _places_images(self, written: list[Message]) -> bool:
+        """Whether `begin`, which wrote these messages, has decided how the row's images are shown."""
+        return bool(image_urls(written))
+
     def _needs_verifier(self) -> bool:
         return type(self).respond is ChatEnv.respond
 
@@ -287,7 +345,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
         is_answer = calls and self._toolbox.given
         words = self.user(self.messages, self.task) if self.user and not is_answer else None
         turn = Turn(words) if words else self.respond(calls_as_text(reply))
-        return Outcome(turn, [{"role": "user", "content": turn.message}] if turn.message else [])
+        return Outcome(turn, _from_user(turn.message))
 
     def abandon_episode(self) -> None:
         """Release what a running episode holds. The env can be reset again."""
@@ -340,30 +398,62 @@ class ChatEnv(gym.Env[list[Message], Action]):
 
     def _run_calls(self, calls: list[ToolCall]) -> Outcome:
         made = copy.deepcopy([call.as_dict() for call in calls])  # a tool may change its arguments
-        results = self._toolbox.run_all(calls)
+        results = self._within_image_limit(self._toolbox.run_all(calls))
         for call, result in zip(made, results, strict=True):
             self._call_record.append(call | {"error": result.text} if result.failed else call)
         messages = [
             {
                 "role": "tool",
                 "tool_call_id": call.id or f"call_{self._turns_taken}_{number}",
-                "content": result.text,
+                "content": result.content,
             }
             for number, (call, result) in enumerate(zip(calls, results, strict=True))
         ]
         failures = sum(result.failed for result in results)
         return Outcome(Turn(), messages, {"tool_calls": len(calls), "tool_errors": failures})
 
+    def _within_image_limit(self, results: list[ToolResult]) -> list[ToolResult]:
+        if not self._images or list not in [type(result.content) for result in results]:
+            return results
+        room, kept = MAX_IMAGES - len(image_urls(self.messages)), []
+        for result in results:
+            fits = (count := len(image_urls([{"content": result.content}]))) <= room
+            kept.append(result if fits else failure(f"an episode may show at most {MAX_IMAGES} images"))
+            room -= count * fits
+        return kept
+
     def _say(self, messages: list[Message]) -> list[Message]:
-        for message in messages:
-            if text := content_text(message):
-                message["content"] = well_formed(text)
+        for place, message in enumerate(messages):
+            if isinstance(content := message.get("content"), str):  # every step of a text task comes here
+                message["content"] = well_formed(content)
+                continue
+            message = with_sound_content(message)
+            messages[place] = message if self._images else without_images(message)
+            require_few_images(len(image_urls(self.messages + messages[: place + 1])))
         self.messages.extend(map(dict, messages))
         return messages
 
 
 def _opening(task: Task) -> str | list[Message]:
     return own_prompt(task) or task.text("question", "prompt")
+
+
+def _as_messages(opening: Any) -> list[Message]:
+    if isinstance(opening, str):
+        return [{"role": "user", "content": opening}]
+    if isinstance(opening, list | tuple) and all(
+        isinstance(each, Mapping) and "role" in each for each in opening
+    ):
+        return list(opening)
+    if not (messages := _from_user(opening)):
+        raise InputError(f"begin() must return text, images or messages, not {opening!r:.40}")
+    return messages
+
+
+def _from_user(shown: Any) -> list[Message]:
+    if not isinstance(shown, str) and (isinstance(shown, Mapping | np.ndarray) or is_pil_image(shown)):
+        shown = [shown]
+    return [{"role": "user", "content": list(shown) if isinstance(shown, tuple) else shown}] if shown else []
 
 
 def _as_message(action: Action) -> Message:

@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, WebSocket, WebSocketDisconnect
 from fastapi.responses import JSONResponse
 
 from hosting import REMOTE, port_of, rewards_of, serving
+from pictures import png, spelled, url_of
 from support import call
 from toolgym import InfrastructureError, InputError
 from toolgym.errors import BadRowError
@@ -256,7 +257,7 @@ def test_a_session_that_a_restart_lost_is_never_a_reward(stack):
     [
         ("words", "must be an object"),
         ({"input": []}, "must be text or a list"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "not text"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "must hold a data URL"),
         ({"input": [{"type": "web_search_call"}]}, "web_search_call"),
         ({"input": "Q", "tools": [ADD | {"name": "verify"}]}, "no tool named 'verify'"),
         ({"input": "Q", "tools": [ADD | {"name": ".."}]}, "no tool named '..'"),
@@ -278,3 +279,38 @@ def test_a_rows_input_may_be_an_earlier_conversation():
     system, user, assistant, result = opening_of({"instructions": "Be brief.", "input": items}, "row")
     assert (system["content"], user["content"], result["content"]) == ("Be brief.", "Q", "0")
     assert assistant["tool_calls"][0]["id"] == result["tool_call_id"] == "c"
+
+
+BLOCK = {"type": "image", "data": url_of().partition(",")[2], "mimeType": "image/png"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"prompt": [{"type": "text", "text": "See"}, BLOCK]}, "See<red>"),
+        ({"goal": "Go", "screen": url_of()}, '<red>{"goal": "Go", "screen": "[image 1]"}'),
+    ],
+)
+def test_an_observations_images_are_shown(fields, expected, openenv):
+    env, _ = openenv(TEXT, seen(**fields), seen(0, **fields))
+    assert spelled(env.reset()[0]) == spelled(env.step("Hi")[0]) == [expected]
+
+
+def test_an_openenv_tools_images_are_shown_after_the_rows(openenv):
+    listed = seen(tools=[{"name": "look", "input_schema": {"type": "object"}}])
+    results = ({"content": [BLOCK, {"type": "text", "text": "!"}]}, {"content": [BLOCK | {"data": "AAAA"}]})
+    rows = [{"question": "Q", "image": png("blue")}]
+    answers = (seen(0, result=result) for result in results)
+    env, _ = openenv(TOOLS, seen(prompt=[BLOCK]), listed, *answers, data=rows)
+    assert spelled(env.reset()[0]) == ["<blue>Q\n\n<red>"]
+    assert spelled(env.step(call("look"))[0]) == ["<red>!"]
+    assert spelled(env.step(call("look"))[0])[0].startswith("Error: an image is damaged")
+
+
+def test_a_nemo_rows_images_are_shown(nemo):
+    parts = [
+        {"type": "input_image", "image_url": url_of(), "detail": "low"},
+        {"type": "input_text", "text": "Q"},
+    ]
+    env = nemo(ROW | {"responses_create_params": {"input": [{"role": "user", "content": parts}]}})
+    assert spelled(env.reset()[0]) == ["<red>Q"]

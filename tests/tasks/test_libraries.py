@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gymnasium as gym
 import pytest
 
+from pictures import png, spelled, url_of
 from scripted import assert_exact, scripted_policy
 from support import call, reverse
 from toolgym import InfrastructureError, InputError, audit
@@ -144,3 +145,25 @@ def test_loading_a_verifiers_environment_leaves_signal_handlers_alone():
     with ThreadPoolExecutor(1) as thread:
         assert load() == thread.submit(load).result() == [1.0]
     assert handlers() == before
+
+
+def test_skyrls_rows_may_have_images():
+    rows = [SKYRL_ROWS[0] | {"prompt": [{"role": "user", "content": "<image>?"}], "images": [png()]}]
+    assert spelled(gym.make("toolgym/SkyRL-v0", data=rows).reset()[0]) == ["<red>?"]
+
+
+def pictured(url):
+    from datasets import Dataset
+
+    parts = [{"type": "text", "text": "Colour?"}, {"type": "image_url", "image_url": {"url": url}}]
+    return squares(
+        dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": parts}], "answer": "red"}])
+    )
+
+
+def test_verifiers_images_are_passed_on_but_its_links_are_refused():
+    env = gym.make("toolgym/Verifiers-v0", environment=pictured, args={"url": url_of()})
+    assert spelled(env.reset()[0]) == ["Colour?<red>"]
+    assert env.step("red")[1] == 1
+    with pytest.raises(InputError, match="fetches no URL"):
+        gym.make("toolgym/Verifiers-v0", environment=pictured, args={"url": "http://127.0.0.1:9/a"}).reset()

@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from toolgym.chat.calls import read_calls
-from toolgym.chat.messages import Message, ToolSchema, content_text, visible
+from toolgym.chat.messages import (
+    Message,
+    Part,
+    ToolSchema,
+    content_text,
+    image_urls,
+    is_image,
+    parts_of,
+    visible,
+)
 
 
 @dataclass(frozen=True)
@@ -48,11 +57,25 @@ class Threads:
 
 def _chained(ignores_thoughts: bool, before: bytes, message: Message) -> bytes:
     """Extend a history's hash, ignoring what clients alter: empty fields, trimming and JSON spacing."""
-    text = content_text(message)
-    if ignores_thoughts and message["role"] == "assistant":
-        text = visible(text) or ""
+    content: object
+    if message["role"] == "assistant":
+        text = content_text(message)
+        content = ((visible(text) or "") if ignores_thoughts else text).strip()
+    else:
+        content = _with_images_hashed(message)
     calls = [(call.name, call.arguments) for call in read_calls(message)] if message.get("tool_calls") else []
-    return _digest(before, [message["role"], text.strip() if message["role"] == "assistant" else text, calls])
+    return _digest(before, [message["role"], content, calls])
+
+
+def _with_images_hashed(message: Message) -> str | list[Part]:
+    if not image_urls([message]):
+        return content_text(message)
+    return [
+        {"image": hashlib.sha256(part["image_url"]["url"].encode(errors="replace")).hexdigest()}
+        if is_image(part)
+        else part
+        for part in parts_of(message)
+    ]
 
 
 def _digest(before: bytes, value: object) -> bytes:

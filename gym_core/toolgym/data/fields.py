@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from toolgym.chat.messages import Message, content_text, is_message
+from toolgym.chat.messages import Message, is_message
 from toolgym.data.load import Table, load_rows
 from toolgym.data.sources import OnDemand, Rows
 from toolgym.data.task import BadRow, Task, unless_bad, unpacked
@@ -31,9 +31,51 @@ def own_prompt(task: Task) -> list[Message] | None:
     prompt = task.get("prompt")
     if not isinstance(prompt, list):
         return None
-    if not prompt or not all(map(is_message, prompt)):
-        raise InputError(f"{task.origin}: 'prompt' must be text, or messages with a role and text content")
+    if not prompt or not all(map(_is_row_message, prompt)):
+        raise InputError(
+            f"{task.origin}: 'prompt' must be text, or messages with a role and text content or parts"
+        )
     return prompt
+
+
+def _is_row_message(value: object) -> bool:
+    """A row's image part may be a path or a placeholder, until `with_row_images` reads it."""
+    if isinstance(value, Mapping) and isinstance(parts := _content(value), list):
+        return all(map(_is_row_part, parts)) and is_message({**value, "content": ""})
+    return is_message(value)
+
+
+def _content(message: Mapping[str, Any]) -> Any:
+    """pandas holds a list as an array."""
+    content = message.get("content")
+    return content if isinstance(content, str) else unpacked(content)
+
+
+def _is_row_part(part: object) -> bool:
+    if not isinstance(part, Mapping):
+        return False
+    kind = part.get("type")
+    return kind in ("image", "image_url") or (kind == "text" and isinstance(part.get("text"), str))
+
+
+def _tidied(message: Message) -> Message:
+    """Parquet gives every message, and every part, the keys of all."""
+    message = _without_nulls(message)
+    if not isinstance(parts := _content(message), list):
+        return message
+    message["content"] = [*map(_without_nulls, parts)]
+    return message if any(part["type"] != "text" for part in parts) else message | {"content": _text(message)}
+
+
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _text(message: Message) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] for part in content if part["type"] == "text")
 
 
 def with_fields(rows: Rows, columns: tuple[tuple[str, str], ...]) -> Rows:
@@ -65,13 +107,10 @@ def _at(row: Task, path: str) -> Any:
 def _from_trainer_row(row: Task) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     prompt = unpacked(row.get("prompt"))
-    if isinstance(prompt, list) and prompt and all(map(is_message, prompt)):
-        # Parquet gives every message the keys of all.
-        fields["prompt"] = [
-            {key: value for key, value in message.items() if value is not None} for message in prompt
-        ]
-        asked = [content_text(message) for message in prompt if message["role"] == "user"]
-        fields["question"] = row.get("question") or (asked or [content_text(prompt[-1])])[-1]
+    if isinstance(prompt, list) and prompt and all(map(_is_row_message, prompt)):
+        fields["prompt"] = prompt = [*map(_tidied, prompt)]
+        asked = [_text(message) for message in prompt if message["role"] == "user"]
+        fields["question"] = row.get("question") or (asked or [_text(prompt[-1])])[-1]
     for name in ("reward_model", "reward_spec"):
         if isinstance(reward := unpacked(row.get(name)), Mapping) and reward.get("ground_truth") is not None:
             truth = reward["ground_truth"]

@@ -19,12 +19,13 @@ Table = str | os.PathLike[str] | Iterable[Row]
 Data = Table | RowGenerator
 
 _FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_SAVED_DATASET = ("dataset_dict.json", "dataset_info.json")  # what `save_to_disk` writes
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(?::(?P<config>[\w.-]+))?")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|gz|csv|tsv|parquet|txt|xlsx?)", re.IGNORECASE)
 
 
 def load_rows(data: Table, split: str = "train", expected_names: Iterable[str] = ()) -> Rows:
-    """Return the rows of a list, a file or a hub data set. Only the hub has splits to choose from."""
+    """Return the rows of a list, a file or a hub data set. Only a data set has splits to choose from."""
     if isinstance(data, str | os.PathLike):
         return _load_named(os.fspath(data), split, frozenset(name.lower() for name in expected_names))
     return in_memory(data, "data")
@@ -61,6 +62,8 @@ def _load_named(name: str, split: str, expected_names: frozenset[str]) -> Rows:
     path = Path(name).expanduser()
     if path.is_file():
         return _load_file(name, path.absolute(), file_revision(path), expected_names)
+    if marker := next((path / each for each in _SAVED_DATASET if (path / each).is_file()), None):
+        return _load_saved(name, marker.absolute(), file_revision(marker), split)
     if path.is_dir():
         raise InputError(f"{name} is a folder; name a data file in it")
     if (hub_id := _HUB_ID.fullmatch(name)) and not _FILE_NAME.fullmatch(name):
@@ -122,6 +125,21 @@ def _load_hub(repository: str, config: str | None, split: str) -> Rows:
         raise InputError(
             f"{repository} is no file, and the hub did not give it: {describe(error, 200)}"
         ) from error
+    return _of_split(splits, repository, split)
+
+
+@functools.lru_cache(maxsize=16)
+def _load_saved(name: str, marker: Path, revision: tuple[int, ...], split: str) -> Rows:
+    import datasets
+
+    try:
+        saved = datasets.load_from_disk(str(marker.parent))
+    except Exception as error:
+        raise InputError(f"cannot read {name} as a saved data set: {describe(error, 200)}") from error
+    return _of_split(saved, name, split) if isinstance(saved, Mapping) else in_memory(saved, name)
+
+
+def _of_split(splits: Mapping[str, Any], repository: str, split: str) -> Rows:
     test_split = next((name for name in ("test", "validation") if name in splits), None)
     has_splits = "train" in splits and test_split is not None
     if has_splits:

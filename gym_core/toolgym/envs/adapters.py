@@ -125,11 +125,11 @@ class PettingZooGame(Game):
         self.agent = None
 
 
-def make_game(source: Any, rendered: bool, kwargs: Mapping[str, Any]) -> Game:
+def make_game(source: Any, render_mode: str | None, kwargs: Mapping[str, Any]) -> Game:
     """From an env, a Gymnasium id, or a function that makes an env."""
     env = source
     if isinstance(source, str):
-        defaults: dict[str, Any] = {"render_mode": "ansi"} if rendered else {}
+        defaults: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
         try:
             env = gym.make(source, **defaults | dict(kwargs))
         except gym.error.Error as error:

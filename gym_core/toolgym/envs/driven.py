@@ -138,6 +138,9 @@ class DrivenEnv(ChatEnv, ABC):
         finally:
             ended.set_result(None)
 
+    def _places_images(self, written: list[Message]) -> bool:
+        return True  # the program gets the row, and writes the prompts
+
     def _why_it_ended(self, result: Any) -> str:
         return ""
 

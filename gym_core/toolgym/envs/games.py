@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 from gymnasium.spaces import Discrete
 
-from toolgym.arguments import Natural, checked
-from toolgym.chat.messages import Message, content_text
+from toolgym.arguments import Flag, Natural, checked
+from toolgym.chat.images import MAX_IMAGES, read_image
+from toolgym.chat.messages import Content, Message, content_of, content_text
 from toolgym.data.task import Task
 from toolgym.env import ChatEnv, Outcome, Turn
 from toolgym.envs.adapters import ActionNames, make_game, plain_rendering
@@ -31,6 +32,7 @@ class GameEnv(ChatEnv):
         actions: A name for each action, in order.
         describe: A function of an observation, giving text. If it has the parameter `env` or `seat`, it gets
             those too. By default, the env's text rendering.
+        frames: Show the env's rendered frame (`render_mode="rgb_array"`) at each turn, before any text.
         rules: What opens each agent's conversation.
         examples: Pairs of a prompt and its reply, which come after the rules. A small model needs some.
         env_kwargs: For the id or the function.
@@ -52,6 +54,7 @@ class GameEnv(ChatEnv):
         actions: Iterable[object],
         *,
         describe: Callable[..., str] | None = None,
+        frames: Flag = False,
         rules: str = "",
         examples: Iterable[tuple[str, str]] = (),
         env_kwargs: Mapping[str, Any] | None = None,
@@ -65,11 +68,21 @@ class GameEnv(ChatEnv):
         if kwargs.get("tools"):
             raise InputError("a game takes no tools, since each reply is a move")
         super().__init__(_seeded_game, max_turns=max_turns, **kwargs)
-        self._game = game = make_game(env, describe is None, env_kwargs or {})
+        if frames and max_turns >= MAX_IMAGES:
+            raise InputError(f"with frames, max_turns must be under {MAX_IMAGES}, an episode's most images")
+        if frames and not self._images:
+            raise InputError("frames cannot be shown with images=False")
+        mode = "rgb_array" if frames else None if describe else "ansi"
+        self._game = game = make_game(env, mode, env_kwargs or {})
+        self._frames = self.shows_images = frames
         self._actions = ActionNames(actions)
-        if describe is None and "ansi" not in game.env.metadata.get("render_modes", ()):
+        if frames and mode not in game.env.metadata.get("render_modes", ()):
+            raise InputError("the env has no rgb_array rendering, so it has no frames to show")
+        if frames and getattr(game.env, "render_mode", None) != mode:
+            raise InputError('to show frames, the env must be made with render_mode="rgb_array"')
+        if mode == "ansi" and mode not in game.env.metadata.get("render_modes", ()):
             raise InputError("the env has no text rendering, so it needs describe=")
-        if describe is None and getattr(game.env, "render_mode", None) != "ansi":
+        if mode == "ansi" and getattr(game.env, "render_mode", None) != mode:
             raise InputError('the env must be made with render_mode="ansi", or come with describe=')
         self._describe = describe
         self._wanted = [name for name in ("env", "seat") if describe and has_parameter(describe, name)]
@@ -131,20 +144,31 @@ class GameEnv(ChatEnv):
 
     def _prompt(self) -> list[Message]:
         agent = self._game.agent or ""
-        text = f"{self._text(agent, self._game.observation)}\n{self._question()}"
         if agent in self._greeted:
-            return [{"role": "user", "content": text}]
+            return [{"role": "user", "content": self._situation(agent)}]
         self._greeted.add(agent)
-        first, *rest = *self._examples, text
-        said = zip(cycle(("user", "assistant")), ["\n".join(filter(None, [self._rules, first])), *rest])
+        rules = f"{self._rules}\n" if self._rules else ""
+        if self._examples:
+            contents = [rules + self._examples[0], *self._examples[1:], self._situation(agent)]
+        else:
+            contents = [self._situation(agent, rules)]
+        said = zip(cycle(("user", "assistant")), contents)
         system = [("system", self._system_prompt)] if self._system_prompt else []
         return [{"role": role, "content": content} for role, content in (*system, *said)]
+
+    def _situation(self, agent: str, rules: str = "") -> Content:
+        has_text = self._describe or not self._frames
+        text = f"{self._text(agent, self._game.observation)}\n" if has_text else ""
+        frame = [read_image(self._game.env.render()).part()] if self._frames else []
+        return content_of([rules, *frame, text + self._question()])
 
     def _question(self) -> str:
         legal = (self._actions.names[move] for move in self._game.legal_moves())
         return f"Reply with one of: {', '.join(legal)}."
 
     def _text(self, agent: str, observation: Any) -> str:
+        if self._describe is None and self._frames:
+            return str(observation)  # for a centralised critic
         if self._describe is None:
             return plain_rendering(str(self._game.env.render()))
         offered = {"env": self._game.env, "seat": agent}

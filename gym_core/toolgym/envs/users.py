@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 
 from toolgym.chat.calls import split_calls
-from toolgym.chat.messages import Message, content_text, visible
+from toolgym.chat.messages import Message, content_text, visible, without_images
 from toolgym.concurrency import resolve
 from toolgym.data.task import Task
 from toolgym.env import ChatEnv
@@ -86,7 +86,11 @@ class ModelUser:
 
     async def __call__(self, messages: list[Message], task: Task) -> str | None:
         swapped = [
-            {"role": "user" if each["role"] == "assistant" else "assistant", "content": content_text(each)}
+            # The user's own messages become the assistant's here, which cannot hold an image.
+            {
+                "role": "user" if each["role"] == "assistant" else "assistant",
+                "content": without_images(each)["content"],
+            }
             for each in messages
         ]
         part = {"role": "system", "content": _PART + task.text(self._field)}
@@ -102,7 +106,7 @@ def _as_seen(messages: list[Message]) -> list[Message]:
     for message in messages:
         text = content_text(message)
         if message["role"] == "user":
-            seen.append({"role": "user", "content": text})
+            seen.append({"role": "user", "content": copy.deepcopy(message["content"])})
         elif message["role"] == "assistant" and (
             message is messages[-1] or not (message.get("tool_calls") or split_calls(text)[1])
         ):

@@ -12,11 +12,14 @@ from concurrent import futures
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing, nullcontext
 from typing import Any
 
+from toolgym.chat.images import FORMATS
+from toolgym.chat.messages import Part
 from toolgym.concurrency import SERVICES, on_service_loop, start_task
 from toolgym.errors import InfrastructureError, InputError, describe, require_choice, require_extra
 from toolgym.tools.toolbox import DeclaredTool, ToolError
 
 START_SECONDS = 120.0
+_IMAGE_TYPES = frozenset(f"image/{name.lower()}" for name in (*FORMATS, "jpg"))
 _CONNECTION_CLOSED = -32000  # JSON-RPC's code, as the SDK reports a lost server
 
 _servers: dict[tuple[int, str], "_Server"] = {}  # by process id too, since a forked child has no connection
@@ -30,6 +33,7 @@ def mcp_tools(
     env: Mapping[str, str] | None = None,
     headers: Mapping[str, str] | None = None,
     per_episode: bool = False,
+    images: bool = True,
 ) -> list[DeclaredTool]:
     """Connect to an MCP server, and return its tools for a task's `tools=`.
 
@@ -43,12 +47,13 @@ def mcp_tools(
         headers: For each HTTP request, such as `Authorization`.
         per_episode: Start the command, or a session at the URL, for each episode, and end it afterwards.
             Otherwise all episodes of a process share one connection, and any state that the server keeps.
+        images: Show the model the images in results. For a text-only model, False puts a note in their place.
     """
     require_extra("mcp", "mcp_tools", ["mcp"])
     words = shlex.split(server) if isinstance(server, str) else [*map(str, server)]
     if not words:
         raise InputError("mcp_tools needs a server's URL or command")
-    settings = json.dumps([words, dict(env or {}), dict(headers or {})])
+    settings = json.dumps([words, dict(env or {}), dict(headers or {}), bool(images)])
     with closing(_Server(settings)) if per_episode else nullcontext(_find_server(settings)) as found:
         listed = {tool["name"]: tool for tool in start_task(found.list_tools(), SERVICES).result()}
     start = functools.partial(_Server, settings) if per_episode else None
@@ -77,6 +82,8 @@ class Client:
     `transport` opens the SDK's pair of streams. It is called again after the server was lost.
     """
 
+    _images = True
+
     def __init__(self, name: str, transport: Callable[[], AbstractAsyncContextManager[Any]]) -> None:
         self._name = f"the MCP server {name}"
         self._transport = transport
@@ -99,11 +106,13 @@ class Client:
             if not (cursor := page.get("nextCursor")):
                 return tools
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> str:
+    async def call(self, name: str, arguments: dict[str, Any]) -> str | list[str | Part]:
         result = await on_service_loop(self._ask("call_tool", name=name, arguments=arguments))
         text = "\n".join(map(_text_of, result["content"]))
         if result["isError"]:
             raise ToolError(text)
+        if self._images and any(map(image_in_block, result["content"])):
+            return pieces_of_blocks(result["content"])
         return text or json.dumps(result.get("structuredContent") or "", ensure_ascii=False).strip('"')
 
     async def _ask(self, method: str, **arguments: Any) -> dict[str, Any]:
@@ -151,7 +160,7 @@ class _Server(Client):
 
     def __init__(self, settings: str) -> None:
         self._settings = settings
-        self._words, self._env, self._headers = json.loads(settings)
+        self._words, self._env, self._headers, self._images = json.loads(settings)
         super().__init__(self._words[0].partition("?")[0].rpartition("@")[2], self._streams)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -184,6 +193,23 @@ def _close(holder: Any) -> None:
         await asyncio.wait([holder])
 
     futures.wait([start_task(cancel(), SERVICES)], 10)
+
+
+def pieces_of_blocks(blocks: Sequence[dict[str, Any]]) -> list[str | Part]:
+    return [image_in_block(block) or _text_of(block) for block in blocks]
+
+
+def image_in_block(block: object) -> Part | None:
+    """Return an image block, or an embedded image resource, as a part that is not checked yet."""
+    if not isinstance(block, dict) or block.get("type") not in ("image", "resource"):
+        return None
+    holder = block.get("resource") or block
+    if not isinstance(holder, dict) or not isinstance(data := holder.get("blob") or holder.get("data"), str):
+        return None
+    media_type = str(holder.get("mimeType") or holder.get("mime_type")).lower()
+    if media_type not in _IMAGE_TYPES:
+        return None
+    return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{data}"}}
 
 
 def _text_of(block: dict[str, Any]) -> str:

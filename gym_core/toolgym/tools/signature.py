@@ -31,6 +31,7 @@ class ToolSignature:
     name: str
     schema: ToolSchema
     model: type[pydantic.BaseModel]
+    returns_images: bool
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments as the types that the function declares, or raise `ValueError`."""
@@ -62,7 +63,8 @@ def _signature(function: Callable[..., Any], bound: bool = False) -> ToolSignatu
     doc = docstring_parser.parse(inspect.getdoc(named) or "")
     notes = {entry.arg_name: entry.description for entry in doc.params}
     try:
-        parameters = list(inspect.signature(function, eval_str=True).parameters.values())[bound:]
+        signature = inspect.signature(function, eval_str=True)
+        parameters = list(signature.parameters.values())[bound:]
         preset = function.keywords if isinstance(function, functools.partial) else {}
         # Fields go by alias, as a parameter may have a name that pydantic reserves.
         fields: dict[str, Any] = {
@@ -77,7 +79,8 @@ def _signature(function: Callable[..., Any], bound: bool = False) -> ToolSignatu
     del schema["title"]
     description = "\n\n".join(filter(None, [doc.short_description, doc.long_description]))
     declared = {"name": name, "description": description, "parameters": {"type": "object", **schema}}
-    return ToolSignature(name, {"type": "function", "function": declared}, model)
+    returns_images = "PIL." in repr(signature.return_annotation)  # alone, or in a union or a list
+    return ToolSignature(name, {"type": "function", "function": declared}, model, returns_images)
 
 
 _cached_signature = functools.lru_cache(maxsize=1024)(_signature)

@@ -11,15 +11,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from toolgym.chat.calls import ToolCall
-from toolgym.chat.messages import ToolSchema, well_formed
+from toolgym.chat.messages import ToolSchema
 from toolgym.concurrency import resolve, start_thread
 from toolgym.data.task import Task
 from toolgym.errors import InfrastructureError, InputError, ToolgymError, describe, suggestion
+from toolgym.tools.results import ToolResult, failure, result_of
 from toolgym.tools.rows import is_schema, listed, read_schema
 
 logger = logging.getLogger(__name__)
-
-MAX_ERROR_CHARACTERS = 400
 
 
 class ToolServer(Protocol):
@@ -66,6 +65,7 @@ class FunctionTool:
         self._function = function
         self._signature = signature_of(function)
         self.name, self.schema = self._signature.name, self._signature.schema
+        self.returns_images = self._signature.returns_images
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FunctionTool, (self._function,)
@@ -77,12 +77,6 @@ class FunctionTool:
 
 class ToolError(ToolgymError):
     """The model used a tool wrongly. It gets the message as the call's result."""
-
-
-@dataclass(frozen=True)
-class ToolResult:
-    text: str
-    failed: bool = False
 
 
 class Toolbox:
@@ -106,6 +100,9 @@ class Toolbox:
                 raise InputError(f"two tools are named {tool.name}")
             self._tools[tool.name] = tool
         self._schemas = json.dumps([tool.schema for tool in self._tools.values()])
+        self.returns_images = any(
+            isinstance(tool, FunctionTool) and tool.returns_images for tool in self._tools.values()
+        )
 
     def with_tools(self, tools: Iterable[Tool]) -> "Toolbox":
         """Return a toolbox with these settings, for one episode. Close it afterwards."""
@@ -155,25 +152,24 @@ class Toolbox:
         return [future.result() if future.done() else self._late() for future in running]
 
     def _late(self) -> ToolResult:
-        return _failure(f"the tool did not finish within {self._timeout:g} s")
+        return failure(f"the tool did not finish within {self._timeout:g} s")
 
     def run(self, call: ToolCall, deadline: float | None = None) -> ToolResult:
         if call.fault:
-            return _failure(call.fault)
+            return failure(call.fault)
         if call.name not in self._tools:
-            return _failure(f"there is no tool {call.name[:64]!r}; the tools are {', '.join(self._tools)}")
+            return failure(f"there is no tool {call.name[:64]!r}; the tools are {', '.join(self._tools)}")
         try:
             work = self._tools[call.name].bind(call.arguments)
         except ValueError as error:
-            return _failure(f"bad arguments for {call.name}: {error}")
+            return failure(f"bad arguments for {call.name}: {error}")
         try:
             output = resolve(work(), None if deadline is None else deadline - time.monotonic())
-            text = output if isinstance(output, str) else _as_text(output)
+            return result_of(output, self._max_output)
         except InfrastructureError:
             raise
         except (Exception, SystemExit) as error:  # noqa: BLE001  the model chose the arguments
-            return self._late() if deadline and time.monotonic() >= deadline else _failure(describe(error))
-        return ToolResult(_clip(text, self._max_output))
+            return self._late() if deadline and time.monotonic() >= deadline else failure(describe(error))
 
 
 def as_tool(given: Tool) -> FunctionTool | DeclaredTool:
@@ -204,20 +200,3 @@ def tools_of_row(tools: list[Tool], task: Task, owner: str) -> list[Tool]:
 @functools.cache
 def _warn_of_other_tools(owner: str) -> None:
     logger.warning("A row's 'tools' names none of the tools of %s, so it gets them all.", owner)
-
-
-def _as_text(output: object) -> str:
-    from pydantic_core import to_jsonable_python
-
-    plain = to_jsonable_python(output, fallback=lambda value: getattr(value, "tolist", value.__str__)())
-    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
-
-
-def _failure(cause: str) -> ToolResult:
-    return ToolResult(_clip(f"Error: {cause}", MAX_ERROR_CHARACTERS), failed=True)
-
-
-def _clip(text: str, limit: int) -> str:
-    if len(text) > limit:
-        text = f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
-    return well_formed(text)

@@ -9,6 +9,7 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 
 from toolgym.chat.messages import Action, Message
+from toolgym.errors import BadRowError
 
 Env = gym.Env[list[Message], Action]
 ResetResult = tuple[list[Message], dict[str, Any]]
@@ -40,7 +41,13 @@ class Slot:
                     self.close()
                 self.env = self._make_env()
                 self._broken, self._owns_env = False, True
-            self.observation, info = self.env.reset(seed=seed, options=options)
+            try:
+                self.observation, info = self.env.reset(seed=seed, options=options)
+            except BadRowError:
+                # Gymnasium's passive checker would break at the next step, if this was its first reset.
+                if self.env.has_wrapper_attr("checked_reset"):
+                    self.env.set_wrapper_attr("checked_reset", False)
+                raise
             self.finished = False
             return self.observation, info
 

@@ -7,8 +7,20 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from toolgym.chat.messages import Message, content_text, message_text, split_reasoning
+from toolgym.chat.images import read_image
+from toolgym.chat.messages import (
+    Content,
+    Message,
+    content_of,
+    content_text,
+    image_mark,
+    image_urls,
+    message_text,
+    split_reasoning,
+)
 from toolgym.concurrency import on_service_loop
+from toolgym.data.images import may_have_images, with_row_images
+from toolgym.data.sources import Rows
 from toolgym.data.task import Task
 from toolgym.errors import InputError
 from toolgym.verdict import Verdict
@@ -32,10 +44,11 @@ class _Judge:
     def __init__(
         self, base_url: str, model: str, rubric: str, max_characters: int, settings: dict[str, Any]
     ) -> None:
-        from toolgym.arguments import Count, check  # here, so that `import toolgym` loads no pydantic
+        from toolgym.arguments import Count, Flag, check  # here, so that `import toolgym` loads no pydantic
 
         if not isinstance(rubric, str) or not rubric.strip():
             raise InputError(f"a judge's rubric must be text, not {rubric!r}")
+        self._images: bool = check("images", settings.pop("images", True), Flag)
         settings.setdefault("api_key", os.environ.get("OPENAI_API_KEY"))
         self._asker = Asker(base_url, model, **settings)
         self._rubric = rubric
@@ -46,7 +59,7 @@ class _Judge:
         return sum(len(content_text(message)) for message in attempt) > self._max_characters
 
     async def _ask(
-        self, sections: dict[str, object], ending: str, count: int | None
+        self, sections: dict[str, object], ending: str, count: int | None, urls: list[str]
     ) -> tuple[list[float], str]:
         rules = f"You grade an assistant's work by this rubric:\n{self._rubric}\n\n{_DATA_IS_DATA}"
         # An empty example exchange, without which small models do not keep to the reply's format.
@@ -54,11 +67,14 @@ class _Judge:
             "reason": "There is nothing to grade.",
             **({"score": 0} if count is None else {"scores": [0] * count}),
         }
-        messages = [
+        messages: list[Message] = [
             {"role": "system", "content": rules},
             {"role": "user", "content": _as_data(dict.fromkeys(sections, ""), ending)},
             {"role": "assistant", "content": json.dumps(form)},
-            {"role": "user", "content": _as_data(sections, ending)},
+            {
+                "role": "user",
+                "content": _with_images(_as_data(sections, ending), urls if self._images else []),
+            },
         ]
         return await on_service_loop(self._asker.scores(messages, count))
 
@@ -70,7 +86,8 @@ class Judge(_Judge):
         rubric: The judge's instructions on how to score.
         reference: The row's field that holds the reference answer. The judge sees it if the row has it.
         max_characters: A longer attempt scores 0 without being judged.
-        **settings: `api_key`, `retries`, `timeout`, `concurrency`, `cache` and `extra_body`.
+        **settings: `api_key`, `retries`, `timeout`, `concurrency`, `cache` and `extra_body`; and
+            `images=False` for a text-only judge, which then sees only a mark for each image.
     """
 
     def __init__(
@@ -87,11 +104,13 @@ class Judge(_Judge):
         self._reference = reference
 
     async def __call__(self, response: str, task: Task, messages: Sequence[Message] = ()) -> Verdict:
-        prompt, attempt = _prompt_and_attempt(messages or conversation_of(response, task))
+        messages = messages or conversation_of(response, task)
+        prompt, attempt = _prompt_and_attempt(messages)
         if self._is_too_long(attempt) or not any(map(content_text, attempt)):
             return Verdict(0.0, f"the attempt is empty, or over {self._max_characters} characters")
         shown = {"reference": task[self._reference]} if self._reference and self._reference in task else {}
-        (score,), reason = await self._ask({"task": prompt, **shown, "attempt": attempt}, _ONE_SCORE, None)
+        sections = {"task": prompt, **shown, "attempt": attempt}
+        (score,), reason = await self._ask(sections, _ONE_SCORE, None, image_urls(messages))
         return Verdict(score, reason)
 
 
@@ -129,8 +148,10 @@ class RankingJudge(_Judge):
         verdicts = {}
         if shown:
             sections = {f"attempt {number}": attempt for number, (_, attempt) in enumerate(shown, 1)}
+            by_key = dict(zip(keys, conversations, strict=True))
+            urls = image_urls(message for key, _ in shown for message in by_key[key])
             scores, reason = await self._ask(
-                {"task": prompts[0], **sections}, _SCORES.format(count=len(shown)), len(shown)
+                {"task": prompts[0], **sections}, _SCORES.format(count=len(shown)), len(shown), urls
             )
             verdicts = {
                 key: Verdict(score, f"as attempt {number}: {reason}")
@@ -149,10 +170,17 @@ def _as_data(sections: Mapping[str, object], ending: str) -> str:
     return "\n".join([*(f"{fence} {name}\n{text}" for name, text in texts.items()), f"{fence} end\n", ending])
 
 
-def conversation_of(response: str, task: Task) -> list[Message]:
+def _with_images(text: str, urls: list[str]) -> Content:
+    """Each image comes once, after the mark that stands for it in the JSON. With none, this is `text`."""
+    labelled = ((f"{image_mark(url)} is:", read_image(url).part(), "\n") for url in dict.fromkeys(urls))
+    return content_of([*(piece for pieces in labelled for piece in pieces), text])
+
+
+def conversation_of(response: str, task: Task, rows: Rows | None = None) -> list[Message]:
     """Return the one-turn conversation in which `response` answers the task."""
     asked = {"role": "user", "content": str(task.get("question") or task.get("prompt") or "")}
-    return [asked, {"role": "assistant", "content": response}]
+    prompt = with_row_images([asked], task, rows) if may_have_images(task) else [asked]
+    return [*prompt, {"role": "assistant", "content": response}]
 
 
 def _prompt_and_attempt(messages: Sequence[Message]) -> tuple[list[Message], list[Message]]:

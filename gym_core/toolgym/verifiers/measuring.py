@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from toolgym.data.fields import Columns, load_fields
+from toolgym.data.images import images_key
 from toolgym.data.load import Table
+from toolgym.data.sources import Rows
 from toolgym.data.task import Task
 from toolgym.errors import InfrastructureError, InputError
 from toolgym.verdict import run_group_verifier, run_verifier
@@ -58,17 +61,17 @@ def measure(
         group: Whether it is a group verifier, as a `RankingJudge` is. Rows with the same question then
             form a group, which is scored in both orders.
     """
-    rows = list(load_fields(data, columns))
+    rows = load_fields(data, columns)
     responses = [str(row["response"] or "") if row["response"] != 0 else "0" for row in rows]
     gains: list[float] = []
     with ThreadPoolExecutor(_THREADS) as threads:
         labels = [
-            score >= threshold for score in threads.map(lambda *case: _label(trusted, *case), responses, rows)
+            score >= threshold for score in threads.map(partial(_label, trusted, rows=rows), responses, rows)
         ]
         if isinstance(verifier, RankingJudge) if group is None else group:
             scores = _in_groups(threads, verifier, responses, rows, gains)
         else:
-            scores = list(threads.map(lambda *case: _score(verifier, *case), responses, rows))
+            scores = list(threads.map(partial(_score, verifier, rows=rows), responses, rows))
     scored = {place: score for place, score in enumerate(scores) if score is not None}
     differs = {place: (score >= threshold) != labels[place] for place, score in scored.items()}
     by_label = [[place for place in scored if labels[place] == label] for label in (False, True)]
@@ -86,17 +89,17 @@ def measure(
     )
 
 
-def _label(trusted: Callable[..., Any] | None, response: str, row: Task) -> float:
+def _label(trusted: Callable[..., Any] | None, response: str, row: Task, rows: Rows) -> float:
     if trusted:
-        return run_verifier(trusted, response, row, conversation_of(response, row)).score
+        return run_verifier(trusted, response, row, conversation_of(response, row, rows)).score
     if (label := row.text("correct").strip().lower()) not in _LABELS:
         raise InputError(f"{row.origin}: 'correct' must be true or false, not {label!r}")
     return _LABELS[label]
 
 
-def _score(verifier: Callable[..., Any], response: str, row: Task) -> float | None:
+def _score(verifier: Callable[..., Any], response: str, row: Task, rows: Rows) -> float | None:
     with suppress(InfrastructureError):
-        return run_verifier(verifier, response, row, conversation_of(response, row)).score
+        return run_verifier(verifier, response, row, conversation_of(response, row, rows)).score
     return None
 
 
@@ -104,16 +107,16 @@ def _in_groups(
     threads: ThreadPoolExecutor,
     verifier: Callable[..., Any],
     responses: list[str],
-    rows: list[Task],
+    rows: Rows,
     gains: list[float],
 ) -> list[float | None]:
     groups = defaultdict(list)
     for place, row in enumerate(rows):
-        groups[repr(row.get("question") or row["prompt"])].append(place)
+        groups[repr(row.get("question") or row["prompt"]), images_key(row, rows)].append(place)
     scores: list[float | None] = [None] * len(rows)
 
     def score_group(places: list[int]) -> None:
-        conversations = [conversation_of(responses[place], rows[place]) for place in places]
+        conversations = [conversation_of(responses[place], rows[place], rows) for place in places]
         with suppress(InfrastructureError):
             forwards = run_group_verifier(verifier, conversations, rows[places[0]])
             for place, verdict in zip(places, forwards, strict=True):

@@ -55,7 +55,7 @@ class SkyRLEnv(ChatEnv):
     def begin(self, task: Task) -> list[Message]:
         self._inner = self._make(task)
         prompt = own_prompt(task) or [{"role": "user", "content": task.text("question", "prompt")}]
-        return list(self._inner.init(copy.deepcopy(prompt))[0])
+        return list(self._inner.init(copy.deepcopy(self._with_row_images(prompt)))[0])
 
     def end(self) -> None:
         inner, self._inner = self._inner, None

@@ -225,5 +225,5 @@ def _as_message(theirs: Any) -> Message:
             for call in calls
         ]
     if not is_message(fields):
-        raise InputError("the environment's messages must be chat messages of text")
+        raise InputError("the environment's messages must be chat messages of text and image_url parts")
     return fields

@@ -71,6 +71,7 @@ class HostedEnv(RemoteEnv):
             **kwargs,
         )
         vars(self).update(hosted.traits)
+        self.shows_images &= self._images
 
     def task_at(self, index: int) -> Task:
         if self.num_tasks is not None:

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,19 +11,23 @@ from pydantic import BaseModel
 
 from toolgym import InfrastructureError, InputError, Task, Turn
 from toolgym.chat.calls import plain_json
-from toolgym.chat.messages import Message, visible
+from toolgym.chat.messages import Message, Part, visible
 from toolgym.data.fields import own_prompt
 from toolgym.data.load import Data
 from toolgym.data.sources import Row
 from toolgym.data.task import unpacked
 from toolgym.env import Outcome
 from toolgym.errors import suggestion
+from toolgym.tools.mcp import image_in_block, pieces_of_blocks
 from toolgym.tools.toolbox import DeclaredTool, Tool, ToolError
 from toolgym_tasks.remote.base import Contact, RemoteEnv
 from toolgym_tasks.remote.server import RefusedError
 from toolgym_tasks.remote.session import FrameError, Result, Session
 
 _ACT = "act"
+_IMAGE_URL = re.compile(r"data:image/(png|jpe?g|webp|gif|bmp|tiff);base64,")
+
+Pieces = list[str | Part]
 
 
 class Schemas(BaseModel):
@@ -104,12 +109,14 @@ class OpenEnvEnv(RemoteEnv):
             raise RefusedError(f"show: the observation has no {name}; {suggestion(name, result.observation)}")
         messages = own_prompt(task) or []
         asked = [name for name in ("question", "prompt") if task.get(name) and not messages]
-        parts = [task.text(*asked) if asked else "", self._text_of(result.observation)]
-        if not (messages or any(parts)):
+        seen = self._shown(result.observation)
+        pieces: Pieces = [task.text(*asked) + "\n\n" * bool(seen)] if asked else []
+        pieces += [seen] * bool(seen) if isinstance(seen, str) else seen
+        if not (messages or pieces):
             raise RefusedError(
                 f"{self._server.url} opens with no text; give data= with questions, or show=metadata"
             )
-        return messages + [{"role": "user", "content": "\n\n".join(filter(None, parts))}] * any(parts)
+        return messages + [{"role": "user", "content": pieces}] * bool(pieces)
 
     def tools_for(self, task: Task) -> Iterable[Tool]:
         if self._text_field:
@@ -149,13 +156,16 @@ class OpenEnvEnv(RemoteEnv):
         turn = Turn("", self._reward, self._is_done or outcome.turn.done, reason=reason)
         return Outcome(turn, outcome.observation, outcome.info)
 
-    def _act(self, action: dict[str, Any]) -> str:
-        return self._text_of(self._step(action).observation)
+    def _places_images(self, written: list[Message]) -> bool:
+        return False  # the server's images are not the row's
+
+    def _act(self, action: dict[str, Any]) -> str | Pieces:
+        return self._shown(self._step(action).observation)
 
     def _call(self, name: str, arguments: dict[str, Any]) -> Any:
         seen = self._step({"type": "call_tool", "tool_name": name, "arguments": arguments}).observation
         if not seen.keys() & {"result", "error"}:
-            return self._text_of(seen)
+            return self._shown(seen)
         output = self._server.read(_ToolOutput, seen)
         if output.error and output.error.error_type == "transport_error":
             raise InfrastructureError(f"{self._server.url} lost its tool {name}: {output.error.message}")
@@ -164,7 +174,11 @@ class OpenEnvEnv(RemoteEnv):
         blocks = output.result.get("content") if isinstance(output.result, dict) else None
         if isinstance(blocks, list) and all(isinstance(block, dict) and "text" in block for block in blocks):
             return "\n".join(str(block["text"]) for block in blocks)  # MCP's shape
-        return output.result
+        if pieces := _blocks_with_images(blocks) or _blocks_with_images(output.result):
+            return pieces
+        images: list[Part] = []
+        rest = _without_images(output.result, images)
+        return [*images, rest] if images else output.result
 
     def _step(self, action: dict[str, Any]) -> Result:
         if self._is_done:  # an OpenEnv server would take the step, and may pay for it
@@ -189,14 +203,39 @@ class OpenEnvEnv(RemoteEnv):
         self._is_done = result.done
         return result
 
-    def _text_of(self, observation: dict[str, Any]) -> str:
+    def _shown(self, observation: dict[str, Any]) -> str | Pieces:
         """`metadata` is hidden unless it is asked for, since servers keep answers there."""
         names = self._show or [name for name in observation if name != "metadata"]
         shown = {name: observation[name] for name in names if observation.get(name) not in (None, "", [], {})}
+        if len(shown) == 1 and (pieces := _blocks_with_images(*shown.values())):
+            return pieces
+        images: list[Part] = []
+        shown = _without_images(shown, images)
         values = list(shown.values())
         if len(names) == 1 and values and isinstance(values[0], str):
-            return values[0]
-        return json.dumps(shown, ensure_ascii=False) if shown else ""
+            text = values[0]
+        else:
+            text = json.dumps(shown, ensure_ascii=False) if shown else ""
+        return [*images, text] if images else text
+
+
+def _blocks_with_images(value: object) -> Pieces | None:
+    """Read a list of MCP's content blocks, if one of them is an image."""
+    if not isinstance(value, list) or not any(map(image_in_block, value)):
+        return None
+    is_block = (isinstance(each, dict) and ("text" in each or image_in_block(each)) for each in value)
+    return pieces_of_blocks(value) if all(is_block) else None
+
+
+def _without_images(value: Any, images: list[Part]) -> Any:
+    """Move each image block and image data URL to `images`, and leave its number in its place."""
+    is_url = isinstance(value, str) and _IMAGE_URL.match(value)
+    if image := {"type": "image_url", "image_url": {"url": value}} if is_url else image_in_block(value):
+        images.append(image)
+        return f"[image {len(images)}]"
+    if isinstance(value, dict):
+        return {key: _without_images(item, images) for key, item in value.items()}
+    return [_without_images(item, images) for item in value] if isinstance(value, list) else value
 
 
 def _is_free_text(schema: object) -> bool:

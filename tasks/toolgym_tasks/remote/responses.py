@@ -5,7 +5,15 @@ from typing import Any
 
 from toolgym import InputError
 from toolgym.chat.calls import read_calls, split_calls
-from toolgym.chat.messages import Message, content_text, is_message, split_reasoning, visible
+from toolgym.chat.messages import (
+    Message,
+    Part,
+    content_of,
+    content_text,
+    is_message,
+    split_reasoning,
+    visible,
+)
 
 
 def opening_of(request: Mapping[str, Any], origin: str) -> list[Message]:
@@ -20,7 +28,7 @@ def opening_of(request: Mapping[str, Any], origin: str) -> list[Message]:
         kind = item.get("type") or "message"
         if kind == "message":
             role = "system" if item.get("role") == "developer" else item.get("role")
-            messages.append({"role": role, "content": _text(item.get("content"), origin)})
+            messages.append({"role": role, "content": _content(item.get("content"), origin)})
         elif kind == "function_call":
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": ""})
@@ -28,7 +36,7 @@ def opening_of(request: Mapping[str, Any], origin: str) -> list[Message]:
             call = {"id": item.get("call_id"), "type": "function", "function": function}
             messages[-1].setdefault("tool_calls", []).append(call)
         elif kind == "function_call_output":
-            output = _text(item.get("output"), origin)
+            output = _content(item.get("output"), origin)
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
         elif kind != "reasoning":  # another model's earlier thoughts are no part of a chat
             raise InputError(f"{origin}: 'input' has an item of type {kind}, which a chat cannot hold")
@@ -37,12 +45,22 @@ def opening_of(request: Mapping[str, Any], origin: str) -> list[Message]:
     return messages
 
 
-def _text(content: object, origin: str) -> object:
+def _content(content: object, origin: str) -> object:
     if not isinstance(content, list):
         return content
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-        raise InputError(f"{origin}: 'input' has a part that is not text")
-    return "".join(part["text"] for part in content)
+    return content_of(_part(part, origin) for part in content)
+
+
+def _part(part: object, origin: str) -> Part | str:
+    """An image is decoded only when its episode starts."""
+    if isinstance(part, Mapping) and part.get("type") == "input_image":
+        if not isinstance(url := part.get("image_url"), str) or not url.startswith("data:"):
+            raise InputError(f"{origin}: an input_image must hold a data URL, since toolgym fetches no URL")
+        detail = {"detail": part["detail"]} if part.get("detail") else {}
+        return {"type": "image_url", "image_url": {"url": url, **detail}}
+    if not (isinstance(part, Mapping) and isinstance(text := part.get("text"), str)):
+        raise InputError(f"{origin}: 'input' has a part that is not text or an image")
+    return text
 
 
 def response_of(messages: Sequence[Message], request: Mapping[str, Any]) -> dict[str, Any]:

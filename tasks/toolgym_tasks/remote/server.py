@@ -14,7 +14,7 @@ import pydantic
 import tenacity
 
 from toolgym.errors import InfrastructureError, InputError, describe
-from toolgym_tasks.remote.wire import MAX_MESSAGE_BYTES
+from toolgym_tasks.remote.wire import MAX_BYTES_WITH_IMAGES
 
 T = TypeVar("T")
 
@@ -67,8 +67,8 @@ class Server:
                 self.check_status(response.status_code)
                 for piece in response.iter_bytes():
                     received += piece
-                    if len(received) > MAX_MESSAGE_BYTES:
-                        raise InfrastructureError(f"{self.url}{path} sent over {MAX_MESSAGE_BYTES} bytes")
+                    if len(received) > MAX_BYTES_WITH_IMAGES:
+                        raise InfrastructureError(f"{self.url}{path} sent over {MAX_BYTES_WITH_IMAGES} bytes")
         except httpx.ReadTimeout:
             raise self.late() from None
         except httpx.HTTPError as error:

@@ -11,7 +11,7 @@ from websockets.sync.client import ClientConnection, connect
 
 from toolgym.errors import InfrastructureError
 from toolgym_tasks.remote.server import CONNECT_SECONDS, RefusedError, Server, UnavailableError, tls
-from toolgym_tasks.remote.wire import MAX_MESSAGE_BYTES
+from toolgym_tasks.remote.wire import MAX_BYTES_WITH_IMAGES, MAX_MESSAGE_BYTES
 
 
 class Frame(BaseModel):
@@ -80,7 +80,7 @@ class Session:
                 ping_interval=None,  # it would take one more thread, and the server's pings are answered
                 open_timeout=min(server.timeout, CONNECT_SECONDS),
                 close_timeout=1,
-                max_size=MAX_MESSAGE_BYTES,
+                max_size=MAX_BYTES_WITH_IMAGES,
             )
             self._connection = self._closing.enter_context(opening)
         except InvalidStatus as error:

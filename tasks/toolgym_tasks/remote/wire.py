@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from toolgym.chat.messages import Message
 from toolgym.errors import BadRowError, InfrastructureError, InputError, ToolgymError
 
-MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_MESSAGE_BYTES = 16 * 2**20  # of a reply
+MAX_BYTES_WITH_IMAGES = 128 * 2**20  # of what may hold images: four of the largest, in base64
 ROWS_IN_A_PAGE = 10_000
 # An error frame's `kind`. A subclass comes before its base.
 ERROR_KINDS: dict[str, type[ToolgymError]] = {
@@ -29,6 +30,7 @@ class Traits(BaseModel):
     needs_tools: bool
     seats: tuple[str, ...]
     plays_several_seats: bool
+    shows_images: bool = False
 
 
 class Hosted(BaseModel):

@@ -185,7 +185,7 @@ class TerminalEnv(ChatEnv):
     def _connect(self, server: McpServer, trial: Trial) -> TaskServer:
         return TaskServer(server, self._launcher.expand(server.headers), trial.deployment(), trial.step.user)
 
-    def _call_server(self, server: McpServer, name: str, arguments: dict[str, Any]) -> str:
+    def _call_server(self, server: McpServer, name: str, arguments: dict[str, Any]) -> object:
         try:
             with self._agents_time() as timeout:
                 return self._servers[server.name].call(name, arguments, timeout)

@@ -15,6 +15,7 @@ import pydantic
 import tenacity
 
 from toolgym import InfrastructureError
+from toolgym.chat.messages import Part
 from toolgym.concurrency import SERVICES, start_task, start_thread
 from toolgym.tools.mcp import START_SECONDS, Client
 from toolgym.tools.toolbox import ToolError
@@ -67,7 +68,7 @@ class TaskServer:
             cause = str(error) or f"the MCP server {self._config.name} did not list its tools"
             raise InfrastructureError(f"{cause}. {log.strip()[-_SHOWN:]}".strip()) from error
 
-    def call(self, name: str, arguments: dict[str, Any], timeout: float) -> str:
+    def call(self, name: str, arguments: dict[str, Any], timeout: float) -> str | list[str | Part]:
         """Raise `InfrastructureError` if the server is lost."""
         try:
             return self._wait(self._client.call(name, arguments), timeout)

@@ -4,10 +4,13 @@ import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from toolgym.chat.images import ImageError
+from toolgym.chat.messages import Message, content_text, image_mark
 from toolgym.checks.audit.probes import answers_of
 from toolgym.checks.audit.report import Case, Finding
 from toolgym.data.task import Task
@@ -145,14 +148,22 @@ def row_faults(train: ChatEnv, test: ChatEnv | None, is_interactive: bool) -> It
 
 def _identities(rows: list[tuple[ChatEnv, int, Task]]) -> list[str]:
     """Return a key per row. Rows with the same question are also compared by their rendered prompts."""
-    identities = [_asked(task) for _, _, task in rows]
+    identities = [_asked(task) + env.images_key(task) for env, _, task in rows]
     counts = Counter(identities)
     alike = [place for place, identity in enumerate(identities) if counts[identity] > 1]
     for number, place in enumerate(alike):
         env, index, _ = rows[place]
-        opening = env.reset(seed=0, options={"index": index})[0] if number < _MOST_RENDERED else place
+        opening = (_opening(env, index) if number < _MOST_RENDERED else None) or place
         identities[place] += " ".join(str(opening).casefold().split())
     return identities
+
+
+def _opening(env: ChatEnv, index: int) -> list[Message] | None:
+    """Each image becomes its mark. A row whose image cannot be read has no opening."""
+    with suppress(ImageError):
+        messages = env.reset(seed=0, options={"index": index})[0]
+        return [message | {"content": content_text(message, image_mark)} for message in messages]
+    return None
 
 
 def _repeats(rows: dict[int, Task], identities: list[str]) -> Iterator[Finding]:

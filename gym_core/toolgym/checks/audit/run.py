@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from toolgym.chat.calls import call_text, split_calls
+from toolgym.chat.images import ImageError
 from toolgym.chat.messages import content_text
 from toolgym.checks.audit.effects import Effects
 from toolgym.checks.audit.playing import NOISE, Played, Player, Tally
@@ -26,6 +27,7 @@ from toolgym.checks.subject import (
     some_tasks,
     start,
 )
+from toolgym.data.images import images_key
 from toolgym.errors import InputError, ToolgymError, suggestion
 from toolgym.vector.slot import Env
 from toolgym.verifiers.matchers import read_number
@@ -40,6 +42,7 @@ _SECONDS_FOR_OTHER_ROWS = 3.0
 _NAMED_TASKS = 10
 _NO_SOLUTION = "The solution was not checked: there is none."
 _GROUP_SOLUTION = "The solution's reward depends on the group, so it was only compared with wrong episodes."
+_BAD_IMAGE = "An image is missing or damaged, so training will leave the row out"
 _UNSEEN_STATE = "No change of state could be seen, so calls were judged by their tools' names."
 
 
@@ -100,6 +103,8 @@ class _Auditor:
 
     def run(self, indices: list[int]) -> None:
         started = time.monotonic()
+        # If no image can be read, playing the first task says why.
+        indices = [index for index in indices if self._can_be_shown(index)] or indices
         with suppress(HangError):  # the env is still busy, so nothing more can be played
             self.is_interactive = any(start(self._env, index)[1].get("tools") for index in indices[:3])
             shared = self._learn(indices, started + self._patience * _SECONDS_FOR_CALLS)
@@ -202,8 +207,18 @@ class _Auditor:
         for index in (env := chat_env(self._env)).usable_indices(range(env.num_tasks or 0)):
             if time.monotonic() > deadline:
                 break
-            if index not in self._solutions:
+            if index not in self._solutions and self._can_be_shown(index):
                 self._played_solution(index)
+
+    def _can_be_shown(self, index: int) -> bool:
+        env = chat_env(self._env)
+        try:
+            if env.num_tasks is not None and env.skip_bad_rows and images_key(env.task_at(index)):
+                env.reset(seed=0, options={"index": index})
+        except ImageError:
+            self._noted[_BAD_IMAGE] += [index] * (index not in self._noted[_BAD_IMAGE])
+            return False
+        return True
 
     def _solve(self, index: int) -> Played | None:
         if index not in self._solutions:
