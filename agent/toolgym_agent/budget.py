@@ -11,7 +11,19 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from toolgym.arguments import Count, Seconds, checked
-from toolgym.chat.messages import Message, content_text, message_text, transcript, visible
+from toolgym.chat.messages import (
+    Message,
+    content_of,
+    content_text,
+    image_urls,
+    is_image,
+    message_text,
+    parts_of,
+    transcript,
+    visible,
+    with_text_added,
+    without_images,
+)
 from toolgym.errors import InputError, require_choice
 from toolgym.verdict import MAX_REWARD
 from toolgym_agent.policies.base import Policy
@@ -28,6 +40,7 @@ NOTES_REQUEST = (
 NOTICE = "Your budget is nearly used up. Finish now, and give your final answer."
 NOTES_HEADING = "Your notes on the work so far:"
 _BYTES_PER_TOKEN = 3  # for an endpoint, whose tokenizer is unknown; most text has more
+_TOKENS_PER_IMAGE = 1000  # for an endpoint too
 _CUT = "\n[...]\n"
 
 
@@ -116,13 +129,14 @@ class Window:
         turns = _turns(thread.messages[len(opening) :])
         target = (length(thread.opening) + limit) // 2
         if how == "clip":
-            turns = [*(_clipped(turn, CLIPPED_CHARACTERS) for turn in turns[:-1]), turns[-1]]
+            old = ([*map(without_images, turn)] for turn in turns[:-1])
+            turns = [*(_clipped(turn, CLIPPED_CHARACTERS) for turn in old), turns[-1]]
         dropped = _least(len(turns) - 1, lambda count: length(opening + _joined(turns[count:])) <= target)
         if how == "summarise" and dropped:
             tokens = max(min(self._budget.max_reply_tokens, (limit - target) // 2), 1)
             notes = await self._notes(speaker, opening + _joined(turns[:dropped]), tokens, seed)
             *first, last = thread.opening
-            opening = [*first, last | {"content": f"{message_text(last)}\n\n{NOTES_HEADING}\n{notes}"}]
+            opening = [*first, with_text_added(last, f"\n\n{NOTES_HEADING}\n{notes}")]
         kept, newest = opening + _joined(turns[dropped:-1]), turns[-1]
         if length(kept + newest) <= limit:
             return kept + newest
@@ -149,8 +163,9 @@ class Window:
     def _length(self, view: Trajectory) -> int:
         if isinstance(self._policy, TokenPolicy):
             return len(self._policy.prompt(view))
-        text = json.dumps([view.messages, view.tools], ensure_ascii=False)
-        return len(text.encode(errors="replace")) // _BYTES_PER_TOKEN
+        text = json.dumps([[*map(without_images, view.messages)], view.tools], ensure_ascii=False)
+        images = len(image_urls(view.messages))
+        return len(text.encode(errors="replace")) // _BYTES_PER_TOKEN + images * _TOKENS_PER_IMAGE
 
 
 def _turns(messages: list[Message]) -> list[list[Message]]:
@@ -168,10 +183,11 @@ def _joined(turns: list[list[Message]]) -> list[Message]:
 
 
 def _clipped(turn: list[Message], size: int) -> list[Message]:
-    return [
-        each if each["role"] == "assistant" else each | {"content": _cut(content_text(each), size)}
-        for each in turn
-    ]
+    def clipped(message: Message) -> Message:
+        parts = (part if is_image(part) else _cut(part["text"], size) for part in parts_of(message))
+        return message | {"content": content_of(parts)}
+
+    return [each if each["role"] == "assistant" else clipped(each) for each in turn]
 
 
 def _cut(text: str, size: int) -> str:

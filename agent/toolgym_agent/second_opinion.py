@@ -11,7 +11,7 @@ import gymnasium as gym
 
 from toolgym import ChatEnv, InfrastructureError, InputError, Task, ToolgymError, Verdict
 from toolgym.chat.calls import calls_as_text
-from toolgym.chat.messages import Message, content_text, transcript
+from toolgym.chat.messages import Message, content_of, is_image, parts_of, transcript, with_text_added
 from toolgym.checks.audit.report import Case, Finding
 from toolgym.concurrency import all_of, start_thread
 from toolgym.errors import describe
@@ -47,9 +47,9 @@ class Prompting:
         """The episode as the task saw it, so that a judge is not swayed by the words."""
         messages, at = list(episode.messages), episode.opening - 1
         if self.words and at >= 0:
-            messages[at] = messages[at] | {
-                "content": content_text(messages[at]).removesuffix(f"\n\n{self.words}")
-            }
+            *parts, last = parts_of(messages[at]) or [{"text": ""}]
+            own = last if is_image(last) else last["text"].removesuffix(f"\n\n{self.words}")
+            messages[at] = messages[at] | {"content": content_of([*parts, own])}
         return dataclasses.replace(episode, messages=messages)
 
 
@@ -61,7 +61,7 @@ class _Prompted(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, **kwargs: Any) -> tuple[list[Message], dict[str, Any]]:
         (*earlier, last), info = self.env.reset(**kwargs)
         if words := self._prompting.words:
-            last = last | {"content": f"{content_text(last)}\n\n{words}"}
+            last = with_text_added(last, f"\n\n{words}")
         return [*earlier, last], info
 
 

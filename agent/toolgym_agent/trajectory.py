@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from toolgym.chat.messages import Message, ToolSchema
 from toolgym.verdict import Record
+from toolgym_agent.image_tokens import content_keys
 from toolgym_agent.sampling import Routing, Sample, extend_routing
 
 
@@ -32,6 +33,7 @@ class Branch:
     """One token sequence, exactly as the model read and wrote it.
 
     `positions` are the indices of the sampled tokens. `logprobs`, `versions` and `turns` run beside it.
+    A token that stands for an image knows which one, until it is saved as a plain id.
     The attribute `routing` joins the samples' own. It is large, so it is no field, and is never saved.
     """
 
@@ -45,7 +47,7 @@ class Branch:
         self.routing: Routing | None = None
 
     def leads_to(self, prompt: Sequence[int]) -> bool:
-        return list(prompt[: len(self.tokens)]) == self.tokens
+        return content_keys(prompt[: len(self.tokens)]) == content_keys(self.tokens)
 
     def add(self, prompt: Sequence[int], sample: Sample, turn: int) -> None:
         self.tokens += [*prompt[len(self.tokens) :], *sample.tokens]

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from toolgym.chat.messages import Message, ToolSchema, content_text
+from toolgym.chat.messages import Message, ToolSchema, with_text_added
 from toolgym_agent.policies.base import Reply
 from toolgym_agent.trajectory import Branch, Conversation, Trajectory
 
@@ -38,7 +38,7 @@ class Transcript:
     def notify(self, text: str) -> None:
         """It joins the last message, since many templates refuse a user's message after a tool's."""
         last = self.thread.messages[-1]
-        amended = last | {"content": f"{content_text(last)}\n\n{text}"}
+        amended = with_text_added(last, f"\n\n{text}")
         self.thread.messages[-1] = self.episode.messages[-1] = amended
         self._is_notified = True
 

@@ -23,6 +23,12 @@ Body = Annotated[
     list[str] | None,
     Option(metavar="KEY=VALUE", help="A field for each request to the endpoint; null removes one."),
 ]
+ImageSettings = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KEY=VALUE", help="For a local model's image processor, such as do_image_splitting=false."
+    ),
+]
 MaxTokens = Annotated[int, Option(min=1, help="The most tokens in one reply.")]
 Seed = Annotated[int, Option(min=0)]
 Host = Annotated[str, Option(help="Any but loopback needs a key in TOOLGYM_API_KEY.")]

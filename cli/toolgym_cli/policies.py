@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 
-from toolgym import ChatVectorEnv
+from toolgym import ChatVectorEnv, InputError
 from toolgym_agent import EndpointPolicy, Policy, TokenPolicy
 from toolgym_trainer import make_backend
 from toolgym_trainer.config.parsing import parse_overrides
@@ -22,9 +22,12 @@ def open_policy(
     body: list[str] | None,
     envs: ChatVectorEnv,
     tasks: Sequence[int],
+    image_kwargs: list[str] | None = None,
 ) -> AbstractAsyncContextManager[Policy]:
     if base_url is None:
-        return local_policy(model, temperature, envs, tasks)
+        return local_policy(model, temperature, envs, tasks, image_kwargs)
+    if image_kwargs:
+        raise InputError("--image-kwargs is for a local model, since an endpoint prepares images itself")
     key, fields = os.environ.get("OPENAI_API_KEY"), parse_overrides(body or ())
     return EndpointPolicy(
         base_url, model, api_key=key, temperature=temperature, timeout=timeout, extra_body=fields
@@ -33,7 +36,11 @@ def open_policy(
 
 @asynccontextmanager
 async def local_policy(
-    model: str, temperature: float, envs: ChatVectorEnv | None = None, tasks: Sequence[int] = ()
+    model: str,
+    temperature: float,
+    envs: ChatVectorEnv | None = None,
+    tasks: Sequence[int] = (),
+    image_kwargs: list[str] | None = None,
 ) -> AsyncIterator[TokenPolicy]:
     """The weights load only once the tasks' prompts are known to fit."""
     require_train_extra()
@@ -41,9 +48,9 @@ async def local_policy(
 
     location = model_location(model)
     pretrained = inspect_model(location)
-    renderer = pretrained.renderer(
-        None if location == model else RunFolder(Path(model)).recipe().template_kwargs
-    )
+    run = None if location == model else RunFolder(Path(model)).recipe()
+    images = (run.image_kwargs if run else {}) | parse_overrides(image_kwargs or ())
+    renderer = pretrained.renderer(run.template_kwargs if run else None, images)
     if envs:
         await check_tasks(envs, tasks, renderer, pretrained.context_length)
     backend = make_backend("local", location, {})

@@ -32,14 +32,14 @@ def saved_eval(
     rows = (
         {}
         if env.num_tasks is None
-        else {str(row): row_key(env.task_at(row)) for row in env.usable_indices(tasks)}
+        else {str(row): row_key(env.task_at(row), env) for row in env.usable_indices(tasks)}
     )
     record = json.loads(json.dumps({"format": FORMAT, "settings": settings, "rows": rows}, default=str))
     beside = out.with_suffix(".settings.json")
     if resume and out.suffix == ".jsonl" and out.is_file():
         kept = _finished(out, _earlier_rows(beside, record), record, tasks)
         with files.atomically(out) as unfinished, unfinished.open("w", encoding="utf-8") as file:
-            write_episodes(file, kept)
+            write_episodes(file, kept, out)
         files.write_text(beside, json.dumps(record))
         note(f"Going on from {len(kept)} saved episodes.")
         with out.open("a", encoding="utf-8") as file:

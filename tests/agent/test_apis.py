@@ -295,7 +295,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image"}]}]
         ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         ("responses", {"input": IMAGE}, "input_text"),
         ("responses", {"input": "a", "tool_choice": {"type": "function", "name": "b"}}, "one of the tools"),
-        ("messages", {"messages": IMAGE}, "'image'"),
+        ("messages", {"messages": IMAGE}, "image.source"),
         (
             "messages",
             {"messages": HELLO, "tools": [{"type": "bash_20250124", "name": "bash"}]},

@@ -131,3 +131,6 @@ async def test_a_half_written_last_line_costs_only_itself(tmp_path, caplog):
         path.write_bytes(whole[:end])
         assert load_episodes(path) == episodes[: (end >= first - 1) + (end == len(whole) - 1)]
     assert "half-written" in caplog.text
+    for ending in (b"\r", b"\r\n"):
+        path.write_bytes(whole.replace(b"\n", ending))
+        assert load_episodes(path) == episodes

@@ -210,8 +210,8 @@ def test_saved_episodes_load_as_they_were(tmp_path):
     with path.open("w") as file:
         write_episodes(file, episodes)
     assert load_episodes(path) == episodes
-    path.write_text('{"format": 2}')
-    with pytest.raises(InputError, match="line 1 has format 2"):
+    path.write_text('{"format": 3}')
+    with pytest.raises(InputError, match="line 1 has format 3"):
         load_episodes(path)
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import re
@@ -15,10 +16,12 @@ from browsing import chromium, find_chromium, viewing
 from support import call, make_tokenizer
 from toolgym import InputError
 from toolgym_agent import Branch, StopReason, Trajectory, load_episodes
+from toolgym_agent.stored_images import ImageFolder
 from toolgym_cli.viewer.page import write_page
 from toolgym_cli.viewer.runs import Runs
 from toolgym_trainer import load_recipe, train
 from toolgym_trainer.run.folder import RunFolder
+from vision import noise, saying, seeing_tokenizer
 
 MARKUP = '</script><!--<script>window.ran=1</script><img src=x onerror="window.ran=1">&amp; $style \u2028é'
 TOKENIZER = make_tokenizer()
@@ -94,7 +97,7 @@ def page(browser):
         "request", lambda each: re.match("file:|data:|http://127.0.0.1:", each.url) or faults.append(each)
     )
     yield page
-    assert (faults, page.evaluate("window.ran"), page.locator("img").count()) == ([], None, 0)
+    assert (faults, page.evaluate("window.ran"), page.locator("img:not(.image img)").count()) == ([], None, 0)
     page.close()
 
 
@@ -244,6 +247,69 @@ def test_a_real_runs_marks_are_its_sampled_tokens(page, tiny_model, tmp_path):
     turns = list(zip(branch.positions, branch.turns, strict=True))
     sampled = [[branch.tokens[at] for at, turn in turns if turn == own] for own in range(len(first.rewards))]
     assert marks == TOKENIZER.batch_decode(sampled)
+
+
+def make_run_with_images(path):
+    """Its one step is a group that shares a wide picture. The second member's tool gave a lost one."""
+    folder, tokenizer = make_run(path, steps=0), seeing_tokenizer("idefics3")
+    folder.tokenizer.write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
+    prompt = tokenizer.encode(f"aaaa{'<image>' * 64}?")
+    group = [
+        dataclasses.replace(
+            episode(1, 0, member),
+            messages=[
+                saying("user", "Before", noise(0, 3000, 20), MARKUP),
+                {"role": "assistant", "content": f"reply {member}"},
+                saying("tool", noise(member + 1)),
+            ],
+            branches=[Branch([*prompt, *tokenizer.encode("b")], [len(prompt)])],
+        )
+        for member in range(2)
+    ]
+    folder.save_episodes("step", 1, group)
+    lost = json.loads(folder.episodes("step", 1).read_text().splitlines()[1])["messages"][2]["content"][0]
+    (path / "episodes/images" / lost["image_url"]["url"]).unlink()
+    return folder
+
+
+def assert_images_are_shown(page, address):
+    page.goto(address)
+    page.get_by_text("reply 1").click()
+    wide = page.get_by_alt_text("An image from the user, 3000 × 20 pixels")
+    for image, width in ((wide, 3000), (page.get_by_alt_text("An image from the tool, 24 × 16 pixels"), 24)):
+        expect(image).to_have_js_property("naturalWidth", width)
+    assert page.locator("[data-role=user] pre").all_text_contents() == ["Before", MARKUP]
+    expect(page.locator("article.chosen .warning")).to_contain_text("is missing")
+    assert page.locator("article.chosen .context").text_content() == "aaaa<image>×64?"
+    assert wide.bounding_box()["width"] < page.viewport_size["width"]
+    wide.click()
+    assert wide.bounding_box()["width"] == 3000
+
+
+def test_images_are_shown_and_a_report_holds_each_once(page, tmp_path):
+    for name in "ab":
+        make_run_with_images(tmp_path / "runs" / name)
+    with viewing(tmp_path / "runs") as address:
+        assert_images_are_shown(page, address)
+    write_page(Runs([tmp_path / "runs"]), file := tmp_path / "page.html")
+    assert file.read_text("utf-8").count("data:image/png;base64,") == 2
+    assert_images_are_shown(page, file.as_uri())
+
+
+def test_lists_read_no_image_and_only_checked_images_are_served(tmp_path, monkeypatch):
+    path = make_run_with_images(tmp_path).episodes("step", 1)
+    altered, linked = (tmp_path / "episodes/images").iterdir()
+    path.write_text(path.read_text().replace(linked.name, "../../config.yaml"))
+    altered.write_text("<script>window.ran=1</script>")
+    with monkeypatch.context() as patch:
+        patch.delattr(ImageFolder, "read")
+        found = Runs([tmp_path])
+        listed = json.dumps([found.read(key) for key in ("runs", "episodes/0/step-000001")])
+    assert ("base64" in listed, "config.yaml" in listed, altered.name in listed) == (False, False, True)
+    assert found.read(f"images/{altered.name}") == {"fault": f"the image {altered} has been altered"}
+    for key in ("images/../../config.yaml", f"images/../images/{linked.name}", "images/"):
+        with pytest.raises(KeyError):
+            found.read(key)
 
 
 def test_the_server_is_on_loopback_and_serves_only_its_runs(runs):

@@ -1,10 +1,12 @@
 """The policy for training: token ids in, token ids out."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
-from toolgym.chat.messages import visible
+from toolgym.chat.messages import image_urls, visible
 from toolgym.errors import BadRowError, InputError
+from toolgym_agent.image_tokens import NoVisionError
 from toolgym_agent.policies.base import Reply
 from toolgym_agent.rendering.conversation import prefill_of
 from toolgym_agent.rendering.renderer import Renderer
@@ -40,11 +42,15 @@ class TokenPolicy:
             if episode.branches:
                 return self.renderer.next_prompt(episode.branches[-1].tokens, episode.messages, episode.tools)
             return self.renderer.prompt(episode.messages, episode.tools)
+        except NoVisionError:
+            raise
         except InputError as error:  # the template may well take other conversations
             raise BadRowError(f"task {episode.index}: {error}") from error
 
     async def reply(self, episode: Trajectory, *, max_tokens: int, seed: int) -> Reply:
-        prompt = self.prompt(episode)
+        # A new size of image takes a run of the processor, which would hold up every other episode.
+        has_images = image_urls(episode.messages)
+        prompt = await asyncio.to_thread(self.prompt, episode) if has_images else self.prompt(episode)
         if not episode.rewards:
             check_prompt_fits(episode.index, len(prompt), self.context_length)
         room = self.context_length - len(prompt)

@@ -5,7 +5,7 @@ from itertools import pairwise, takewhile
 
 from toolgym.chat.calls import CALL_SHAPE, CLOSE, OPEN, read_calls, split_before_calls
 from toolgym.chat.client import REASONING_FIELDS
-from toolgym.chat.messages import Message, ToolSchema, content_text, message_text
+from toolgym.chat.messages import Message, Part, ToolSchema, content_of, content_text, message_text, parts_of
 from toolgym_agent.rendering.reasoning import END_THINK, THINK, split_thought
 
 HOW_TO_CALL = f"To use one, write {OPEN}{CALL_SHAPE}{CLOSE}"
@@ -38,11 +38,9 @@ def answer_text_calls_in_text(messages: list[Message]) -> list[Message]:
         if native or message["role"] != "tool":
             result.append(message)
             continue
-        text = f"<tool_response>{content_text(message)}</tool_response>"
-        if merging:
-            result[-1]["content"] += "\n" + text
-        else:
-            result.append({"role": "user", "content": text})
+        earlier: list[Part | str] = [*parts_of(result.pop()), "\n"] if merging else []
+        content = content_of([*earlier, "<tool_response>", *parts_of(message), "</tool_response>"])
+        result.append({"role": "user", "content": content})
         merging = True
     return result
 

@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from toolgym.chat.calls import CLOSE, OPEN, read_calls
-from toolgym.chat.messages import Message, ToolSchema, content_text, message_text
+from toolgym.chat.images import ImageFile, read_image, require_few_images
+from toolgym.chat.messages import (
+    NOT_SHOWN,
+    Message,
+    ToolSchema,
+    content_text,
+    image_urls,
+    is_image,
+    message_text,
+)
 from toolgym.errors import InputError
+from toolgym_agent.image_tokens import NoVisionError
 from toolgym_agent.rendering.call_formats import read_tagged_json
 from toolgym_agent.rendering.conversation import prefill_of, with_tagged_thought, without_prefills
 from toolgym_agent.rendering.exported import exported_template
+from toolgym_agent.rendering.images import ImageExpander
 from toolgym_agent.rendering.reasoning import END_THINK, THINK, Channels, split_thought
-from toolgym_agent.rendering.template import ChatTemplate
+from toolgym_agent.rendering.template import IMAGE, ChatTemplate
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
 
 # A Unicode noncharacter. It goes inside any special token that a message spells out, and text is tokenised
 # in pieces between the breaks, so a tool's output or a row cannot end a turn or open one.
@@ -33,7 +48,11 @@ class Renderer:
         tokenizer: A transformers tokenizer.
         end_tokens: Tokens that end a reply, beside the tokenizer's and the template's own.
         template_kwargs: Passed to the template, such as `enable_thinking`.
+        processor: A vision-language model's transformers processor. Without one, images are refused.
+        image_kwargs: Passed to its image processor, such as `do_image_splitting`.
     """
+
+    why_no_images = "the Renderer was made without processor="
 
     def __init__(
         self,
@@ -41,37 +60,59 @@ class Renderer:
         *,
         end_tokens: Iterable[int] = (),
         template_kwargs: Mapping[str, Any] | None = None,
+        processor: Any = None,
+        image_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
+        if image_kwargs and processor is None:
+            raise InputError("image_kwargs needs processor=")
         self._tokenizer = tokenizer
-        self._template = ChatTemplate(tokenizer, template_kwargs or {}, end_tokens)
+        self._images = images = None if processor is None else ImageExpander(processor, image_kwargs or {})
+        options = dict(template_kwargs or {})
+        if images and processor.chat_template and not tokenizer.chat_template:
+            options.setdefault("chat_template", processor.chat_template)
+        self._template = ChatTemplate(tokenizer, options, end_tokens, images.marker if images else None)
         self.end_tokens = frozenset(self._template.end_tokens)
         self._end = re.compile("|".join(map(re.escape, self._template.end_tokens.values())))
         spellings = {*self._template.special_tokens.values(), *self._template.end_tokens.values()}
+        if images:
+            spellings |= {images.marker, images.placeholder_text, IMAGE}
         self._special = _first_character_of(spellings)
         self._special_in_reply = _first_character_of(spellings.difference(_ASSISTANT_MARKUP))
 
     def prompt(self, messages: list[Message], tools: list[ToolSchema]) -> list[int]:
         """Return the tokens that ask for the assistant's next turn, or to continue its last message."""
+        files = self._files(messages)
         messages, tools = self._guarded(messages), _broken(tools, self._special)
         render = self._template.prompt if prefill_of(messages) else self._render
-        return self._encode(render(messages, tools))
+        return self._encode(render(messages, tools), files)
 
     def next_prompt(self, tokens: list[int], messages: list[Message], tools: list[ToolSchema]) -> list[int]:
         """Return the next turn's prompt, given the last turn's prompt and sample as `tokens`.
 
         It extends `tokens`, unless the template rewrites what came before, as those that drop reasoning do.
         """
+        files = self._files(messages)
         messages, tools = self._guarded(without_prefills(messages)), _broken(tools, self._special)
         whole = self._render(messages, tools)
         start = self._end_of_reply(whole, messages, tools)
         if start is None:
-            return self._encode(whole)
+            return self._encode(whole, files)
+        new_files = files[whole.count(self._images.marker, 0, start) :] if self._images else []
         # The end token that was sampled stands. If none was, the template's own is context like the rest.
-        return tokens + self._encode(whole[start:])[tokens[-1] in self.end_tokens :]
+        return tokens + self._encode(whole[start:], new_files)[tokens[-1] in self.end_tokens :]
 
     def reply(self, messages: list[Message], tools: list[ToolSchema]) -> list[int]:
         """Return the tokens with which the model would say the last message, after the others' `prompt`."""
         return self._encode(self._template.reply(self._guarded(messages), _broken(tools, self._special)))
+
+    def image(self, file: ImageFile) -> list[int]:
+        """Return the tokens that the processor writes for an image, without the template's around them."""
+        return self._encode(self.require_images().marker, [file])
+
+    def require_images(self) -> ImageExpander:
+        if not self._images:
+            raise NoVisionError(f"the model cannot be shown images: {self.why_no_images}")
+        return self._images
 
     def parse(
         self,
@@ -140,13 +181,32 @@ class Renderer:
         except InputError:  # some templates refuse an empty reply, and a break gives no token
             return self._template.render([*map(_not_empty, messages)], tools)
 
+    def _files(self, messages: list[Message]) -> list[ImageFile]:
+        """A text model may use a server's tools although one of them, such as a screenshot, gives images."""
+        if not (urls := image_urls(messages)):
+            return []
+        if not self._images and not image_urls(each for each in messages if each["role"] != "tool"):
+            _warn_of_unseen_images(self.why_no_images)
+            return []
+        self.require_images()
+        require_few_images(len(urls))
+        return [*map(read_image, urls)]
+
     def _guarded(self, messages: list[Message]) -> list[Message]:
         return [
-            self._guarded_reply(message)
-            if message["role"] == "assistant"
-            else _broken(message, self._special)
+            self._guarded_reply(message) if message["role"] == "assistant" else self._guarded_input(message)
             for message in messages
         ]
+
+    def _guarded_input(self, message: Message) -> Message:
+        """Its content becomes one string. Texts are joined first, since two could spell a token together."""
+        if not isinstance(content := message.get("content"), list):
+            return dict(_broken(message, self._special))
+        texts = [""]
+        for part in content:
+            texts[-1:] = [texts[-1], ""] if is_image(part) else [texts[-1] + part["text"]]
+        text = (IMAGE if self._images else NOT_SHOWN).join(_broken(texts, self._special))
+        return {**_broken(message | {"content": ""}, self._special), "content": text}
 
     def _guarded_reply(self, reply: Message) -> Message:
         """Templates decode a call's arguments, and so would spell out a token that the JSON had escaped."""
@@ -157,7 +217,9 @@ class Renderer:
                 entry["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
         return guarded
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, files: Sequence[ImageFile] = ()) -> list[int]:
+        if files and self._images:
+            return self._images.with_images(self._encode(self._images.expanded(text, files)), files)
         encode = self._tokenizer.encode
         return [
             id
@@ -166,13 +228,19 @@ class Renderer:
         ]
 
 
+@functools.cache
+def _warn_of_unseen_images(why: str) -> None:
+    logger.warning("A tool returned an image, and the model is told that it is not shown, since %s.", why)
+
+
 def _first_character_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"(?=(?:{'|'.join(map(re.escape, spellings))})).", re.DOTALL)
 
 
 def _broken(value: Any, special: re.Pattern[str]) -> Any:
     if isinstance(value, str):
-        return special.sub(rf"\g<0>{_BREAK}", value)
+        broken = special.sub(rf"\g<0>{_BREAK}", value)
+        return broken.replace(IMAGE + _BREAK, _BREAK)  # only an image may be written so
     if isinstance(value, dict):
         return {_broken(key, special): _broken(item, special) for key, item in value.items()}
     return [_broken(item, special) for item in value] if isinstance(value, list) else value

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# A Unicode noncharacter. It stands for an image in a message's text, until the template is applied.
+IMAGE = "\ufdd1"
 _DEFAULT_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\n\n' }}{% endfor %}"
@@ -47,18 +49,24 @@ _PROBE_TOOL = {
 
 
 class ChatTemplate:
-    """Turns a conversation into text with the tokenizer's template, or a plain one if it has none."""
+    """Turns a conversation into text with the tokenizer's template, or a plain one if it has none.
+
+    `image_marker` is the token that it writes for an image, if the model takes images.
+    """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any], end_tokens: Iterable[int]
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        options: Mapping[str, Any],
+        end_tokens: Iterable[int],
+        image_marker: str | None = None,
     ) -> None:
         self._tokenizer = tokenizer
+        self._image_marker = image_marker
         self.options = dict(options)
-        if not tokenizer.chat_template:
+        if not (tokenizer.chat_template or self.options.get("chat_template")):
             logger.warning("The model has no chat template, so a plain one is used.")
-            self.options.setdefault(
-                "chat_template", "{{ bos_token }}" * _has_bos(tokenizer) + _DEFAULT_TEMPLATE
-            )
+            self.options["chat_template"] = "{{ bos_token }}" * _has_bos(tokenizer) + _DEFAULT_TEMPLATE
         self.source: str = tokenizer.get_chat_template(self.options.get("chat_template"), [_PROBE_TOOL])
         self.dialect = dialect_of(self.source)
         self.wants_parts = False
@@ -223,6 +231,32 @@ class ChatTemplate:
         inline, own = (self._probe([_QUESTION, reply], asking=False) for reply in (tagged, apart))
         return inline.partition("probe-question")[2].count(END_THINK) != 1 and "probe-thought" in own
 
+    @functools.cached_property
+    def _image_markup(self) -> dict[str, str]:
+        """How to write an image in the text of each role whose image parts the template does not show."""
+        parts = [{"type": "text", "text": "probe-before"}, {"type": "image"}]
+        shown = {"content": [*parts, {"type": "text", "text": "probe-after"}]}
+        call, result = _probe_turn(calls=1)
+        probes = {
+            "user": self._probe([_QUESTION | shown]),
+            "tool": self._probe([_QUESTION, call, result | shown], [_PROBE_TOOL]),
+            "system": self._probe([_SYSTEM | shown, _QUESTION]),
+            "developer": self._probe([_SYSTEM | shown | {"role": "developer"}, _QUESTION]),
+        }
+        marker = str(self._image_marker)
+        lacking = [role for role, text in probes.items() if marker not in text or "probe-after" not in text]
+        usual = probes["user"].partition("probe-before")[2].partition("probe-after")[0]
+        return dict.fromkeys(lacking, usual if marker in usual else marker)
+
+    def _with_images(self, message: Message) -> Message:
+        if not isinstance(text := message.get("content"), str) or IMAGE not in text:
+            return message
+        if markup := self._image_markup.get(message["role"]):
+            return message | {"content": text.replace(IMAGE, markup)}
+        pieces = filter(None, re.split(f"({IMAGE})", text))
+        parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+        return message | {"content": parts}
+
     def _keeps(self, messages: list[Message]) -> bool:
         numbered = [each | {"content": f"probe-{number}-text"} for number, each in enumerate(messages)]
         text = self._probe(numbered)
@@ -254,6 +288,8 @@ class ChatTemplate:
             return ""
 
     def _apply(self, messages: list[Message], tools: list[ToolSchema], asking: bool = True) -> str:
+        if self._image_marker:
+            messages = [*map(self._with_images, messages)]
         if self.wants_parts:
             messages = [*map(_in_parts, messages)]
         try:
@@ -278,6 +314,8 @@ def _has_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 def _in_parts(message: Message) -> Message:
+    if isinstance(message.get("content"), list):
+        return message
     return message | {"content": [{"type": "text", "text": content_text(message)}]}
 
 

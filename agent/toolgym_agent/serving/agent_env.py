@@ -9,18 +9,21 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from toolgym import InputError, Task, Verdict
-from toolgym.chat.messages import Message, content_text
+from toolgym.chat.images import ImageError
+from toolgym.chat.messages import Message, content_text, is_image, parts_of
 from toolgym.concurrency import start_thread
+from toolgym.data.images import may_have_images, with_row_images
 from toolgym.data.load import Data
+from toolgym.data.sources import Rows
 from toolgym.envs.driven import DrivenEnv, Line, Question
 from toolgym.errors import describe, require_extra
 from toolgym.lookup import load_named
 from toolgym.verdict import finite_reward
+from toolgym_agent.image_tokens import NoVisionError
 from toolgym_agent.policies.tokens import TokenPolicy
 from toolgym_agent.serving.recording import count_prompt
 from toolgym_agent.serving.sandboxed import Sandboxed
@@ -48,6 +51,7 @@ class AgentEnv(DrivenEnv):
     Args:
         agent: A function `(task, base_url)`, which may be async. The verifier scores the text that it
             returns or, if it returns None, the model's last reply. If it raises, the episode has no reward.
+            A row's images are in `task["image_parts"]`, as Chat Completions takes them.
         model_errors: Exception classes, or their `module:name`, that mean a bad reply, not a failure.
         error_reward: What an episode earns when the agent raises one of those.
         command: In place of `data` and `agent`, a program to run in the sandbox of the task `env`.
@@ -95,7 +99,19 @@ class AgentEnv(DrivenEnv):
     def begin(self, task: Task) -> list[Message]:
         if self._program_in:
             self._agent = self._program_in.begin(self._next_row - 1)
-        return super().begin(task)
+        return super().begin(self._with_image_parts(task))
+
+    def _with_image_parts(self, task: Task) -> Task:
+        """The agent cannot know at which folder a row's paths start."""
+        if self._program_in or not may_have_images(task):
+            return task
+        rows = self._tasks if isinstance(self._tasks, Rows) else None
+        prompt = task.get("prompt")
+        if not (isinstance(prompt, list) and prompt and all(isinstance(each, dict) for each in prompt)):
+            prompt = [{"role": "user", "content": ""}]
+        shown = with_row_images(prompt, task, rows, field=self._image_field) if self._images else []
+        parts = [part for message in shown for part in parts_of(message) if is_image(part)]
+        return Task({"image_parts": parts, **task}, task.origin)
 
     async def drive(self, task: Task, line: Line) -> Any:
         from toolgym_agent.serving.server import Handler
@@ -156,9 +172,12 @@ class AgentEnv(DrivenEnv):
 
     def _count_if_it_fits(self, request: ChatRequest) -> int:
         """The agent loop decides what becomes of a prompt that is too long, or that cannot be rendered."""
-        with suppress(InputError):
+        try:
             return self._count(request)
-        return 0
+        except (ImageError, NoVisionError):  # the agent chose the image, so it is told
+            raise
+        except InputError:
+            return 0
 
 
 @functools.cache

@@ -7,7 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 
-from toolgym.chat.messages import Message
+from toolgym.chat.messages import Content, Message, Part, content_of
+from toolgym.errors import InputError
 from toolgym_agent.rendering.conversation import prefill_of
 from toolgym_agent.serving.wire import Answer, ChatRequest, CodedError, Said, named_events
 
@@ -29,6 +30,25 @@ class _Text(pydantic.BaseModel):
     text: str
 
 
+class _Source(pydantic.BaseModel):
+    type: str
+    media_type: Literal["image/png", "image/jpeg", "image/webp", "image/gif"] = "image/png"
+    data: str = ""
+
+
+class _Image(pydantic.BaseModel):
+    type: Literal["image"]
+    source: _Source
+
+    def as_chat(self) -> Part:
+        if (source := self.source).type != "base64":
+            raise InputError(
+                f"an image's source must be base64, not {source.type!r:.40}: "
+                "no URL is fetched here, and no file is stored"
+            )
+        return {"type": "image_url", "image_url": {"url": f"data:{source.media_type};base64,{source.data}"}}
+
+
 class _Thinking(pydantic.BaseModel):
     type: Literal["thinking"]
     thinking: str
@@ -44,10 +64,10 @@ class _Call(pydantic.BaseModel):
 class _Result(pydantic.BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[_Text], _AS_BLOCKS] = []
+    content: Annotated[list[Annotated[_Text | _Image, pydantic.Field(discriminator="type")]], _AS_BLOCKS] = []
 
 
-_Block = Annotated[_Text | _Thinking | _Call | _Result, pydantic.Field(discriminator="type")]
+_Block = Annotated[_Text | _Image | _Thinking | _Call | _Result, pydantic.Field(discriminator="type")]
 
 
 class _Message(pydantic.BaseModel):
@@ -56,10 +76,10 @@ class _Message(pydantic.BaseModel):
 
     def as_chat(self) -> Iterator[Message]:
         """A user's message holds the results of calls, which are messages of their own here."""
-        message: Message = {"role": self.role, "content": _text(self.content)}
+        message: Message = {"role": self.role, "content": _content(self.content)}
         for block in self.content:
             if isinstance(block, _Result):
-                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": _text(block.content)}
+                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": _content(block.content)}
             elif isinstance(block, _Thinking):
                 message["reasoning"] = message.get("reasoning", "") + block.thinking
             elif isinstance(block, _Call):
@@ -104,7 +124,7 @@ class MessagesRequest(pydantic.BaseModel):
     def as_chat(self) -> ChatRequest:
         if self.thread:
             raise _NoThreadsError("no thread is stored here, so send the whole history as messages")
-        system = [{"role": "system", "content": _text(self.system)}] * bool(self.system)
+        system = [{"role": "system", "content": _content(self.system)}] * bool(self.system)
         functions = (
             {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
             for tool in self.tools or ()
@@ -120,8 +140,14 @@ class MessagesRequest(pydantic.BaseModel):
         )
 
 
-def _text(blocks: list[Any]) -> str:
-    return "\n".join(block.text for block in blocks if isinstance(block, _Text))
+def _content(blocks: list[Any]) -> Content:
+    parts: list[Part | str] = []
+    for block in blocks:
+        if isinstance(block, _Image):
+            parts.append(block.as_chat())
+        elif isinstance(block, _Text):
+            parts.append(f"\n{block.text}" if parts and isinstance(parts[-1], str) else block.text)
+    return content_of(parts)
 
 
 def messages_reply(request: ChatRequest, answer: Answer) -> dict[str, Any] | str:

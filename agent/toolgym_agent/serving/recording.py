@@ -40,13 +40,17 @@ class Recording:
         settings = request.model_dump(include={"temperature", "top_k", "top_p"}, exclude_none=True)
         policy = dataclasses.replace(self._policy, stop_strings=request.stops, **settings)
         messages, tools = request.conversation(), request.offered_tools()
-        request.require_room(policy.context_length)
+        _require_suited(policy, request)
         async with self._turn:
             # Nothing is recorded until there is a reply, so a request that fails may be sent again.
             transcript, placed = self._transcript, self._threads.place(messages, tools)
             history = [*self._histories.get(placed.conversation, ()), *placed.news]
             view = transcript.view_of(history, tools, transcript.branch_of(placed.conversation))
-            if (length := len(policy.prompt(view))) >= policy.context_length:
+            # The processor is slow for an image of a new size. Its answer is cached for the reply.
+            prompt = (
+                await asyncio.to_thread(policy.prompt, view) if request.image_count else policy.prompt(view)
+            )
+            if (length := len(prompt)) >= policy.context_length:
                 raise TooLongError(policy.context_length, length)
             seed = secrets.randbits(62) if request.seed is None else request.seed
             reply = await policy.reply(view, max_tokens=request.reply_limit or self._max_tokens, seed=seed)
@@ -62,5 +66,11 @@ class Recording:
 
 
 def count_prompt(policy: TokenPolicy, request: ChatRequest) -> int:
-    request.require_room(policy.context_length)
+    _require_suited(policy, request)
     return len(policy.renderer.prompt(request.conversation(), request.offered_tools()))
+
+
+def _require_suited(policy: TokenPolicy, request: ChatRequest) -> None:
+    if request.image_count:
+        policy.renderer.require_images()
+    request.require_room(policy.context_length)

@@ -2,12 +2,12 @@
 
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 import pydantic
 
-from toolgym.chat.messages import Message
+from toolgym.chat.messages import Content, Message, Part, content_of, parts_of
 from toolgym.errors import InputError
 from toolgym_agent.serving.wire import Answer, ChatRequest, Said, named_events
 
@@ -19,10 +19,26 @@ class _Part(pydantic.BaseModel):
     text: str
 
 
+class _Image(pydantic.BaseModel):
+    type: Literal["input_image"]
+    image_url: str | None = None
+    detail: str | None = None
+
+    def as_chat(self) -> Part:
+        if not self.image_url:
+            raise InputError(
+                "an image needs a data URL as its image_url: no file is stored here for a file_id"
+            )
+        return {"type": "image_url", "image_url": {"url": self.image_url, "detail": self.detail}}
+
+
+_Parts = list[Annotated[_Part | _Image, pydantic.Field(discriminator="type")]]
+
+
 class _Message(pydantic.BaseModel):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[_Part]
+    content: _Parts
 
 
 class _Call(pydantic.BaseModel):
@@ -35,7 +51,7 @@ class _Call(pydantic.BaseModel):
 class _Result(pydantic.BaseModel):
     type: Literal["function_call_output"]
     call_id: str
-    output: list[_Part]
+    output: _Parts
 
 
 class _Reasoning(pydantic.BaseModel):
@@ -113,10 +129,12 @@ class ResponsesRequest(pydantic.BaseModel):
         messages: list[Message] = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
         for item in self.input:
             if isinstance(item, _Result):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+                messages.append(
+                    {"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)}
+                )
                 continue
             if isinstance(item, _Message) and item.role != "assistant":
-                messages.append({"role": item.role, "content": _text(item.content)})
+                messages.append({"role": item.role, "content": _content(item.content)})
                 continue
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": ""})
@@ -125,14 +143,14 @@ class ResponsesRequest(pydantic.BaseModel):
                 call = {"id": item.call_id, "type": "function", "function": function}
                 messages[-1].setdefault("tool_calls", []).append(call)
             elif isinstance(item, _Reasoning):
-                messages[-1]["reasoning"] = _text(item.content or item.summary or [])
+                messages[-1]["reasoning"] = _content(item.content or item.summary or [])
             else:
-                messages[-1]["content"] += _text(item.content)
+                messages[-1]["content"] = _content(item.content, after=parts_of(messages[-1]))
         return messages
 
 
-def _text(parts: list[_Part]) -> str:
-    return "".join(part.text for part in parts)
+def _content(parts: Iterable[_Part | _Image], after: Iterable[Part] = ()) -> Content:
+    return content_of([*after, *(part.text if isinstance(part, _Part) else part.as_chat() for part in parts)])
 
 
 def responses_reply(request: ResponsesRequest, answer: Answer) -> dict[str, Any] | str:

@@ -8,8 +8,8 @@ from typing import Any
 import httpx
 
 from toolgym import InfrastructureError, InputError, Task, Verdict
-from toolgym.chat.messages import content_text
-from toolgym.errors import describe
+from toolgym.chat.messages import content_text, image_urls
+from toolgym.errors import BadRowError, describe
 from toolgym.registry import open_task
 
 
@@ -26,7 +26,10 @@ class Sandboxed:
 
     def begin(self, index: int) -> Callable[[Task, str], str]:
         """Open the task's sandbox, and return the program as an agent. That returns how it failed, if so."""
-        prompt = "\n\n".join(map(content_text, self.env.reset(options={"index": index})[0]))
+        messages = self.env.reset(options={"index": index})[0]
+        if image_urls(messages):
+            raise BadRowError(f"the prompt of task {index} has an image, and a program is given only text")
+        prompt = "\n\n".join(map(content_text, messages))
         return functools.partial(_run, self.env._agent_program(self._command), prompt)
 
     def verdict(self, failure: str) -> Verdict:

@@ -20,7 +20,7 @@ from toolgym_agent.serving.routes import chat_router
 from toolgym_agent.serving.wire import Answer, ChatRequest
 from toolgym_agent.trajectory import Trajectory
 
-BODY_BYTES = 16 * 2**20
+BODY_BYTES = 64 * 2**20  # two images of the largest size, in base64
 MODEL_NAME = "policy"
 
 MAX_OPEN = 16_384

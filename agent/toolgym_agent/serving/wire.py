@@ -9,14 +9,15 @@ from typing import Any, ClassVar, Literal, Self
 
 import pydantic
 
+from toolgym.chat.images import require_few_images, with_sound_content
 from toolgym.chat.messages import (
     Message,
     ToolSchema,
     before_stops,
     content_text,
     is_message,
-    join_text_parts,
-    well_formed,
+    is_text_part,
+    with_text_added,
 )
 from toolgym.errors import InputError
 from toolgym_agent.rendering.conversation import with_tagged_thought
@@ -85,6 +86,12 @@ class ChatRequest(SamplingRequest):
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
     response_format: dict[str, Any] | None = None
+    _checked: list[Message] = pydantic.PrivateAttr([])
+
+    @property
+    def image_count(self) -> int:
+        """Before they are checked, so any part that is not text counts."""
+        return sum(not _is_text(part) for message in self.messages for part in _listed(message))
 
     def offered_tools(self) -> list[ToolSchema]:
         tools = self.tools or []
@@ -101,13 +108,21 @@ class ChatRequest(SamplingRequest):
         return chosen
 
     def require_room(self, context_length: int) -> None:
-        """Refuse a prompt that cannot fit, without tokenising it."""
-        characters = len(json.dumps([self.messages, self.tools], ensure_ascii=False))
+        """Refuse a prompt that cannot fit, without tokenising it. An image's bytes take no tokens."""
+        texts = [
+            message | {"content": [*filter(_is_text, parts)]} if (parts := _listed(message)) else message
+            for message in self.messages
+        ]
+        characters = len(json.dumps([texts, self.tools], ensure_ascii=False))
         if characters > MAX_CHARACTERS_PER_TOKEN * context_length:
             raise TooLongError(context_length)
 
     def conversation(self) -> list[Message]:
-        messages = [_as_text(message) for message in self.messages]
+        """The first call decodes every image, to check it."""
+        if not self._checked:
+            require_few_images(self.image_count)
+            self._checked = [*map(_sound, self.messages)]
+        messages = list(self._checked)
         if (form := self.response_format or {}).get("type", "text") == "text":
             return messages
         declared = form.get("json_schema")
@@ -117,7 +132,7 @@ class ChatRequest(SamplingRequest):
         )
         if messages[0]["role"] != "system":
             return [{"role": "system", "content": rule}, *messages]
-        return [messages[0] | {"content": f"{content_text(messages[0])}\n\n{rule}"}, *messages[1:]]
+        return [with_text_added(messages[0], f"\n\n{rule}"), *messages[1:]]
 
 
 @dataclass(frozen=True)
@@ -202,13 +217,23 @@ def _chunks(request: ChatRequest, reply: dict[str, Any]) -> Iterator[dict[str, A
         yield head | {"choices": [], "usage": reply["usage"]}
 
 
-def _as_text(sent: dict[str, Any]) -> Message:
-    """Keep only the fields that we read, with text content. OpenAI's `developer` role becomes `system`."""
+def _listed(message: Message) -> list[Any]:
+    return content if isinstance(content := message.get("content"), list) else []
+
+
+def _is_text(part: object) -> bool:
+    return isinstance(part, str) or is_text_part(part)
+
+
+def _sound(sent: dict[str, Any]) -> Message:
+    """Keep only the fields that we read, with checked content. OpenAI's `developer` role becomes `system`."""
     fields = "role", "content", "tool_calls", "tool_call_id"
-    message = join_text_parts({key: sent[key] for key in fields if sent.get(key) is not None})
+    message = with_sound_content({key: sent[key] for key in fields if sent.get(key) is not None})
     if not is_message(message):
-        raise InputError("each message must have a known role and text content")
+        raise InputError(
+            "each message must have a known role and content, and the assistant's may hold no image"
+        )
     role = "system" if message["role"] == "developer" else message["role"]
     if role == "assistant" and (thought := {key: sent[key] for key in _REASONING if sent.get(key)}):
-        message = with_tagged_thought(message | thought)
-    return message | {"role": role, "content": well_formed(content_text(message))}
+        message = with_sound_content(with_tagged_thought(message | thought))
+    return message | {"role": role, "content": message.get("content", "")}

@@ -61,6 +61,7 @@ def evaluate(
     notice_at: Annotated[
         float | None, Option(help="Tell the model to finish once this share of its budget is left.")
     ] = None,
+    image_kwargs: options.ImageSettings = None,
 ) -> None:
     """Score a model on a task's test split."""
     kwargs = parse_overrides(arguments or ())
@@ -83,6 +84,7 @@ def evaluate(
         "model": model,
         "body": body,
         "samples": samples,
+        "image_kwargs": image_kwargs,
     }
     settings |= {"temperature": temperature, "seed": seed, **dataclasses.asdict(budget)}
     stop = Stop("Stopping.")
@@ -97,7 +99,9 @@ def evaluate(
         done = {episode.index for episode in episodes}
         if not (left := {index: index for index in indices if index not in done}):
             return
-        async with open_policy(model, base_url, temperature, timeout, body, envs, [*left]) as policy:
+        async with open_policy(
+            model, base_url, temperature, timeout, body, envs, [*left], image_kwargs
+        ) as policy:
             player = Player(envs, policy, budget, on_episode=on_episode)
             player.expect_only(indices)
             with progress_bars() as bars, stop.listening():

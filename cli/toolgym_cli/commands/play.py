@@ -3,19 +3,32 @@
 import asyncio
 import json
 import sys
+import tempfile
 from collections import defaultdict
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from toolgym import ChatVectorEnv, InputError
 from toolgym.chat.calls import CALL_SHAPE, CLOSE, OPEN
-from toolgym.chat.messages import Message
+from toolgym.chat.images import read_image
+from toolgym.chat.messages import Message, image_mark, image_urls
 from toolgym.registry import open_task
 from toolgym.vector.slot import Env
 from toolgym_agent import Budget, Trajectory, rollout
-from toolgym_cli.options import MODEL_HELP, BaseUrl, Body, MaxTokens, Seed, TaskArguments, TaskId, Timeout
+from toolgym_cli.options import (
+    MODEL_HELP,
+    BaseUrl,
+    Body,
+    ImageSettings,
+    MaxTokens,
+    Seed,
+    TaskArguments,
+    TaskId,
+    Timeout,
+)
 from toolgym_cli.policies import open_policy
 from toolgym_cli.terminal import note, plain, show_messages, show_outcome, show_seat, stderr, stdout
 from toolgym_trainer.config.parsing import parse_overrides
@@ -35,13 +48,16 @@ def play(
     body: Body = None,
     temperature: Annotated[float, Option(min=0)] = 0.0,
     max_tokens: MaxTokens = 512,
+    image_kwargs: ImageSettings = None,
 ) -> None:
     """Play one episode yourself, or watch a model play it."""
     if base_url and not model:
         raise InputError("--base-url needs --model")
 
     async def watch(envs: ChatVectorEnv, model: str, index: int) -> list[Trajectory]:
-        async with open_policy(model, base_url, temperature, timeout, body, envs, [index]) as policy:
+        async with open_policy(
+            model, base_url, temperature, timeout, body, envs, [index], image_kwargs
+        ) as policy:
             return await rollout(envs, policy, [index], budget=Budget(max_reply_tokens=max_tokens), seed=seed)
 
     with closing(
@@ -59,14 +75,16 @@ def play(
         if info["tools"]:
             note(f"Call one with {OPEN}{CALL_SHAPE}{CLOSE}", "dim")
         note("Type a reply. End a line with \\ to go on to another.", "dim")
-        _play_by_hand(envs.envs[0], messages, info.get("seat", ""))
+        with tempfile.TemporaryDirectory(prefix="toolgym-play-") as folder:
+            _play_by_hand(envs.envs[0], messages, info.get("seat", ""), Path(folder))
 
 
-def _play_by_hand(env: Env, messages: list[Message], seat: str) -> None:
+def _play_by_hand(env: Env, messages: list[Message], seat: str, folder: Path) -> None:
     totals, over = defaultdict[str, float](float), False
     while not over:
         show_seat(stdout, seat)
         show_messages(stdout, messages)
+        _save_images(messages, folder)
         messages, reward, terminated, truncated, info = env.step(_read_reply())
         for name, earned in (info.get("rewards", {}) | {seat: reward}).items():
             totals[name] += float(earned)
@@ -74,6 +92,15 @@ def _play_by_hand(env: Env, messages: list[Message], seat: str) -> None:
     show_messages(stdout, messages)
     rewards = ", ".join(f"{name} {total:g}".strip() for name, total in totals.items())
     stdout.print(plain(f"reward {rewards}" + (f" ({info['reason']})" if info.get("reason") else ""), "bold"))
+
+
+def _save_images(messages: list[Message], folder: Path) -> None:
+    """A terminal cannot show an image, so the player gets a file to open."""
+    for url in dict.fromkeys(image_urls(messages)):
+        image = read_image(url)
+        path = folder / f"{image.digest[:12]}.{image.media_type.removeprefix('image/')}"
+        path.write_bytes(image.data())
+        note(f"{image_mark(url)} is {path.as_uri()}", "dim")
 
 
 def _read_reply() -> str:

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from toolgym.errors import require_extra
 from toolgym_agent import Proxy
 from toolgym_agent.storage import write_episodes
-from toolgym_cli.options import Host, Port, new_jsonl_file
+from toolgym_cli.options import Host, ImageSettings, Port, new_jsonl_file
 from toolgym_cli.policies import local_policy
 from toolgym_cli.terminal import note
 
@@ -26,6 +26,7 @@ def proxy(
     ] = None,
     temperature: Annotated[float, Option(min=0, help="For a request that names none.")] = 1.0,
     max_tokens: Annotated[int, Option(min=1, help="For a request that names no limit.")] = 512,
+    image_kwargs: ImageSettings = None,
 ) -> None:
     """Serve a model as an OpenAI-compatible endpoint, and print its address once it is ready."""
     require_extra("proxy", "toolgym proxy", ["fastapi", "uvicorn"])
@@ -37,7 +38,7 @@ def proxy(
     async def run(file: TextIO | None) -> None:
         stopped = asyncio.Event()
         with ExitStack() as ending:
-            async with local_policy(model, temperature) as policy:
+            async with local_policy(model, temperature, image_kwargs=image_kwargs) as policy:
                 server = Proxy(policy, host=host, port=port, key=key, max_tokens=max_tokens)
                 if file:
                     ending.callback(server.offer_episodes(lambda episode: write_episodes(file, [episode])))
@@ -58,7 +59,8 @@ def serve(
     settings: Annotated[
         list[str] | None,
         Argument(
-            metavar="[KEY=VALUE]...", help="A recipe's backend and sampler settings, such as backend=fsdp."
+            metavar="[KEY=VALUE]...",
+            help="A recipe's backend, sampler and image_kwargs, such as backend=fsdp.",
         ),
     ] = None,
     name: Annotated[

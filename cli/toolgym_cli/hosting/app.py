@@ -22,14 +22,22 @@ from toolgym_agent.serving.http import (
 )
 from toolgym_cli.hosting.session import ACTION_SCHEMA, STATE_SCHEMA, Session, error_frame
 from toolgym_cli.hosting.task import FullError, HostedTask
-from toolgym_tasks.remote.wire import MAX_MESSAGE_BYTES, Group, Observation, Page, Reset, Split
+from toolgym_tasks.remote.wire import (
+    MAX_BYTES_WITH_IMAGES,
+    MAX_MESSAGE_BYTES,
+    Group,
+    Observation,
+    Page,
+    Reset,
+    Split,
+)
 
 MAX_CONNECTIONS = 10_000
 _PONG_SECONDS = 120.0  # a trainer's process may be busy for a long while
 
 
 def host_server(task: HostedTask, key: str | None, idle_timeout: float) -> uvicorn.Server:
-    app = new_app(body_bytes=MAX_MESSAGE_BYTES, openai_prefix="/v1/")
+    app = new_app(body_bytes=MAX_BYTES_WITH_IMAGES, openai_prefix="/v1/")
     _add_routes(app, task, key)
     connections: set[Session] = set()
 

@@ -9,10 +9,10 @@ import pydantic
 
 from toolgym import ChatVectorEnv, InfrastructureError, InputError
 from toolgym.chat.messages import Message, is_message
-from toolgym.errors import describe
+from toolgym.errors import BadRowError, describe
 from toolgym.interface import Info
 from toolgym_cli.hosting.task import FullError, HostedTask
-from toolgym_tasks.remote.wire import ERROR_KINDS, Reset, Split
+from toolgym_tasks.remote.wire import ERROR_KINDS, MAX_BYTES_WITH_IMAGES, Reset, Split
 
 logger = logging.getLogger(__name__)
 
@@ -142,7 +142,10 @@ def _observation(
 ) -> str:
     shared = {key: value for key, value in info.items() if key in _INFO_KEYS and (done or key != "reason")}
     seen = {"messages": messages, "truncated": truncated, "info": shared}
-    return _frame("observation", {"observation": seen, "reward": reward, "done": done})
+    frame = _frame("observation", {"observation": seen, "reward": reward, "done": done})
+    if len(frame) > MAX_BYTES_WITH_IMAGES:
+        raise BadRowError(f"an observation may have {MAX_BYTES_WITH_IMAGES >> 20} MiB, and this one has more")
+    return frame
 
 
 def _frame(kind: str, data: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from itertools import cycle
 from typing import Any, TypeVar, cast
 
 from toolgym import ChatEnv, ChatVectorEnv, InfrastructureError, InputError, Verdict
+from toolgym.chat.images import with_sound_content
 from toolgym.concurrency import start_thread
 from toolgym.data.load import share_rows
 from toolgym.errors import BadRowError, describe
@@ -125,7 +126,11 @@ class HostedTask:
         try:
             return await self._in_time(
                 "the group verifier",
-                lambda: run_group_verifier(verifier, group.conversations, env.task_at(group.index).copy()),
+                lambda: run_group_verifier(
+                    verifier,
+                    [[*map(with_sound_content, messages)] for messages in group.conversations],
+                    env.task_at(group.index).copy(),
+                ),
             )
         finally:
             self.sessions -= 1
@@ -160,5 +165,5 @@ def _named_rows(env: ChatEnv, variants: dict[str, dict[int, int]]) -> Page:
             rows.faults[index] = describe(error)
             continue
         asked = hashlib.sha256(ascii(task.get("question") or task.get("prompt")).encode()).hexdigest()[:16]
-        rows.ids.append(f"{asked}-{variants[asked].setdefault(row_key(task), len(variants[asked]))}")
+        rows.ids.append(f"{asked}-{variants[asked].setdefault(row_key(task, env), len(variants[asked]))}")
     return rows

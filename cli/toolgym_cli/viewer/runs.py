@@ -5,16 +5,19 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from toolgym.chat.calls import read_calls, split_calls
+from toolgym.chat.images import ImageError
 from toolgym.chat.messages import Message
 from toolgym.errors import InputError, describe
-from toolgym_agent import Trajectory, load_episodes, score
+from toolgym_agent import Trajectory, score
+from toolgym_agent.storage import load_without_images
+from toolgym_agent.stored_images import IMAGE_NAME, ImageFolder, url_of, urls_in
 from toolgym_agent.trajectory import Branch
 from toolgym_trainer.run.folder import RunFolder
 
@@ -36,7 +39,7 @@ class Run:
         if self._folder:
             self._folder.settings()
         else:
-            load_episodes(self.path)
+            load_without_images(self.path)
 
     def files(self) -> dict[str, tuple[str, int, Path]]:
         """By name, the kind, step and path of each file of episodes. The newest are first."""
@@ -93,10 +96,10 @@ class Run:
         if not self._folder or not self._folder.tokenizer.is_file():
             return None
         tokenizer = _load_tokenizer(self._folder.tokenizer, _stamp(self._folder.tokenizer))
-        return [
-            [tokenizer.decode_batch(_spans(branch), skip_special_tokens=False) for branch in episode.branches]
-            for episode in _read(path, _stamp(path))
-        ]
+        return [_pieces(episode, tokenizer) for episode in _read(path, _stamp(path))]
+
+    def image_folder(self) -> ImageFolder:
+        return ImageFolder(self.file("step", 0))
 
 
 class Runs:
@@ -116,6 +119,8 @@ class Runs:
         if key == "runs":
             self._look_for_runs()
             return [run.overview() for run in list(self._runs.values())]
+        if key.startswith("images/") and IMAGE_NAME.fullmatch(name := key.removeprefix("images/")):
+            return self._image(name)
         if not (match := _KEY.fullmatch(key)) or int(match["run"]) >= len(self._runs):
             raise KeyError(key)
         run = list(self._runs.values())[int(match["run"])]
@@ -123,6 +128,18 @@ class Runs:
             return getattr(run, match["part"])(run.file(match["kind"], int(match["step"] or 0)))
         except (InputError, OSError) as error:
             return {"fault": describe(error)}
+
+    def _image(self, name: str) -> dict[str, Any]:
+        """Runs on one task have the same images, so the key names no run, and a report holds each once."""
+        folders = [run.image_folder() for run in list(self._runs.values())]
+        faults = []
+        for folder in [each for each in folders if (each.path / name).exists()] or folders[:1]:
+            try:
+                file = folder.read(name)
+                return {"url": file.url, "size": file.size}
+            except ImageError as error:
+                faults.append(describe(error))
+        return {"fault": faults[0]}
 
     def _look_for_runs(self) -> None:
         for given in self._paths:
@@ -132,9 +149,19 @@ class Runs:
 
     def all_keys(self) -> Iterator[str]:
         yield "runs"
+        images: list[str] = []
         for number, run in enumerate(self._runs.values()):
-            for name in run.files():
+            for name, (_, _, path) in run.files().items():
                 yield from (f"episodes/{number}/{name}", f"tokens/{number}/{name}")
+                images += _image_names(path)
+        yield from (f"images/{name}" for name in dict.fromkeys(images))
+
+
+def _image_names(path: Path) -> list[str]:
+    with suppress(InputError, OSError):  # the page names a damaged file
+        urls = (url for episode in _read(path, _stamp(path)) for url in urls_in(episode.messages))
+        return [*filter(IMAGE_NAME.fullmatch, urls)]
+    return []
 
 
 def _runs_at(path: Path) -> list[Path]:
@@ -162,12 +189,12 @@ def _stamp(path: Path) -> str:
 
 @functools.lru_cache(1)
 def _read(path: Path, stamp: str) -> list[Trajectory]:
-    return load_episodes(path)
+    return load_without_images(path)
 
 
 @functools.cache
 def _mean_reward(path: Path, stamp: str) -> float | None:
-    episodes = load_episodes(path)
+    episodes = load_without_images(path)
     return score(episodes).mean if any(each.reward is not None for each in episodes) else None
 
 
@@ -181,12 +208,46 @@ def _load_tokenizer(path: Path, stamp: str) -> Tokenizer:
 
 def _shown(message: Message) -> dict[str, Any]:
     """Text in which a call is faulty stays whole, so that the fault can be seen."""
-    text = str(message.get("content") or "")
+    content = message.get("content")
+    parts = [*map(_shown_part, content)] if isinstance(content, list) else []
+    text = "".join(part.get("text", "") for part in parts) if parts else str(content or "")
     calls = read_calls({**message, "content": text}) if message.get("role") == "assistant" else []
     if calls and not message.get("tool_calls") and not any(call.fault for call in calls):
         text = split_calls(text)[0]
     shown = [call.fault or "{name}({arguments})".format(**call.to_openai("")["function"]) for call in calls]
-    return {"role": str(message.get("role")), "text": text, "calls": shown}
+    return {"role": str(message.get("role")), "text": text, "calls": shown} | (
+        {"parts": parts} if parts else {}
+    )
+
+
+def _shown_part(part: Any) -> dict[str, str]:
+    """The page is given no URL from a file, so it can load nothing but checked images."""
+    if (url := url_of(part)) is not None:
+        return (
+            {"image": url}
+            if IMAGE_NAME.fullmatch(url)
+            else {"text": "[an image that is not saved as a file]"}
+        )
+    return {"text": str(part.get("text", part) if isinstance(part, dict) else part)}
+
+
+def _pieces(episode: Trajectory, tokenizer: Tokenizer) -> list[list[str]]:
+    branches = [tokenizer.decode_batch(_spans(own), skip_special_tokens=False) for own in episode.branches]
+    if urls_in(episode.messages):
+        for branch, pieces in zip(episode.branches, branches, strict=True):
+            for placeholder in _repeated_special_tokens(branch, tokenizer):
+                pieces[::2] = [_with_runs_counted(context, placeholder) for context in pieces[::2]]
+    return branches
+
+
+def _repeated_special_tokens(branch: Branch, tokenizer: Tokenizer) -> list[str]:
+    """Saved tokens are plain ids, so this is how an image's placeholders are known."""
+    repeated = {id for id, following in pairwise(branch.tokens) if id == following}
+    return [text for id in repeated if not tokenizer.decode([id]) and (text := tokenizer.id_to_token(id))]
+
+
+def _with_runs_counted(text: str, token: str) -> str:
+    return re.sub(f"(?:{re.escape(token)}){{2,}}", lambda run: f"{token}×{len(run[0]) // len(token)}", text)
 
 
 def _spans(branch: Branch) -> list[list[int]]:

@@ -1,11 +1,29 @@
 // One group's episodes, side by side.
 
+const shownImages = new Map(); // a group's members often hold the same ones
+
+function imageBox(name, role) {
+  const box = element("div", { className: "image" }, "Loading an image.");
+  if (!shownImages.has(name)) shownImages.set(name, readResource(`images/${name}`));
+  shownImages.get(name).then(
+    ({ url, size }) => {
+      const alt = `An image from the ${role}, ${size.join(" × ")} pixels`;
+      const image = element("img", { src: url, alt, title: `${alt}: ${name}` });
+      const onclick = () => box.classList.toggle("whole");
+      box.replaceChildren(element("button", { onclick }, image));
+    },
+    (error) => box.replaceChildren(element("p", { className: "warning" }, `Left out: ${error.message}`)),
+  );
+  return box;
+}
+
 function messageBox(message) {
+  const partBox = ({ text, image }) => (image ? imageBox(image, message.role) : text && element("pre", {}, text));
   const box = element(
     "div",
     { className: "message" },
     element("div", { className: "role" }, message.role),
-    message.text && element("pre", {}, message.text),
+    (message.parts ?? [message]).map(partBox),
     message.calls.map((call) => element("pre", { className: "call" }, call)),
   );
   box.dataset.role = message.role;
@@ -48,6 +66,7 @@ async function showGroup(run, file, line) {
     const tokens = await readResource(`tokens/${run.number}/${file.name}`).catch((error) => {
       fault = element("p", { className: "warning" }, `Tokens are left out: ${error.message}`);
     });
+    shownImages.clear();
     const chosen = episodes[line];
     const lines = [...episodes.keys()].filter((each) =>
       ["task", "group", "index"].every((key) => episodes[each][key] === chosen[key]),
