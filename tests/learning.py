@@ -1,5 +1,6 @@
 """Data, tasks and comparisons that the trainer's tests share. Other processes import it as `learning`."""
 
+import itertools
 import json
 import os
 import random
@@ -132,3 +133,14 @@ def start_training(recipe, out, *arguments, launcher=()):
         text=True,
         start_new_session=True,
     )
+
+
+def failing(function, after, error=RuntimeError):
+    calls = itertools.count()
+
+    def call(*arguments, **keywords):
+        if next(calls) >= after:
+            raise error("a kernel broke")
+        return function(*arguments, **keywords)
+
+    return call

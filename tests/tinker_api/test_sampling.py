@@ -189,7 +189,7 @@ def test_openais_client_samples_from_a_checkpoint(new_client, service, server):
     for wrong, message in [
         ({"model": "gpt"}, "this server has the model"),
         ({"frequency_penalty": 1}, "frequency_penalty"),
-        ({"messages": [{"role": "user"}]}, "text content"),
+        ({"messages": [{"role": "user"}]}, "known role and content"),
         ({"tools": [{"type": "function"}]}, "must have a function"),
     ]:
         with pytest.raises(openai.APIStatusError, match=message):

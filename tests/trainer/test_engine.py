@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
@@ -12,6 +14,7 @@ from sampling import PROMPT, conversation, sample, scored
 from toolgym import InfrastructureError, InputError
 from toolgym_agent import SamplingParams
 from toolgym_trainer import AdamParams, Datum, LoraParams
+from toolgym_trainer.samplers.engine.cache import Path, PrefixCache
 from toolgym_trainer.samplers.engine.request import Request, Source, sample_next
 
 pytestmark = pytest.mark.anyio
@@ -38,6 +41,43 @@ async def test_batched_sampling_agrees_with_the_reference_engine(open_backend, a
         assert logprobs == pytest.approx(plain_logprobs, abs=1e-4)
     if cache_tokens == 120:
         assert len(models[0].engine._cache._edges) == 120
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "qwen3_5", "qwen3_moe"])
+async def test_prompts_that_are_read_in_chunks_give_the_same_samples(open_backend, architecture):
+    whole, chunked = [await open_backend(architecture).open() for _ in range(2)]
+    chunked.engine._max_new_prompt_tokens = 7
+    expected, found = [
+        await asyncio.gather(*(conversation(model, seed) for seed in range(8))) for model in (whole, chunked)
+    ]
+    assert found == [(tokens, pytest.approx(logprobs, abs=2e-4)) for tokens, logprobs in expected]
+    expected, found = [await sample(model, PROMPT[::-1]) for model in (whole, chunked)]
+    assert np.array_equal(found.routing, expected.routing)
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_cached_slot_holds_what_its_prefix_computed(seed, page_size):
+    rng, cache, content, running = random.Random(seed), PrefixCache(60, page_size), {}, []
+    for _ in range(400):
+        if len(running) < 3:
+            running.append((Path(), []))
+        path, tokens = running[number := rng.randrange(3) % len(running)]
+        before, new = len(tokens), rng.choices([0, 1], [4, 1], k=rng.randint(1, 5))
+        tokens += new
+        if rng.random() < 0.5:
+            slots = cache.reserve(path, len(new) + 2)
+            content |= {slot: tokens[: before + n] for n, slot in enumerate(slots, 1)}
+            cache.adopt(-1, path, new)
+        else:
+            fresh = cache.extend(-1, path, new)
+            content |= {path.slots[n]: tokens[: n + 1] for n in range(len(tokens) - fresh, len(tokens))}
+        for path, tokens in running:
+            assert [content[slot] for slot in path.slots] == [tokens[: n + 1] for n in range(len(tokens))]
+            assert {slot // page_size for slot in path.slots} <= path.pages.keys()
+        if len(running[number][1]) > 10:
+            cache.release(running.pop(number)[0])
+    assert len(cache._edges) < 120
 
 
 @pytest.mark.parametrize("temperature", [0, 0.6, 1, 1.3])
@@ -146,7 +186,7 @@ async def test_adapters_in_one_batch_sample_as_each_does_alone(open_backend, arc
         parameter.data.fill_(math.nan)
     engine, widths = diverged.engine, []
     step = engine._activate
-    engine._activate = lambda tokens: (widths.append(len(tokens)), step(tokens))
+    engine._activate = lambda tokens, rows: (widths.append(len(tokens)), step(tokens, rows))
     failure, *together = await asyncio.gather(
         sample(diverged),
         *(conversation(model, seed) for seed in range(3) for model in models),

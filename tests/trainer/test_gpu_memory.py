@@ -254,7 +254,7 @@ def test_servers_need_the_gpus_that_they_name(shaped, gpus):
 
 def test_the_built_in_engines_cache_leaves_room_for_the_optimizer(tiny_model, gpus, monkeypatch):
     gpus(1, free=1)
-    monkeypatch.setattr(cuda, "make_engine", lambda network, thread, tokens: tokens)
+    monkeypatch.setattr(cuda, "make_engine", lambda network, thread, tokens, states: tokens)
     backend = make_backend("local", tiny_model("llama"), {"device": "cpu"})
     _, base = backend._load(tiny_model("llama"))
     backend._device = torch.device("cuda")

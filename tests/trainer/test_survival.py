@@ -221,7 +221,7 @@ def test_a_disk_that_takes_no_more_leaves_the_last_checkpoint_whole(recipe, tmp_
     assert_same_result(tmp_path / "broken", tmp_path / "whole")
 
 
-@pytest.mark.parametrize(("owner", "method"), [(TreeEngine, "_next_logits"), (Learner, "run_micro_batch")])
+@pytest.mark.parametrize(("owner", "method"), [(TreeEngine, "_advance"), (Learner, "run_micro_batch")])
 def test_running_out_of_memory_saves_the_last_step(recipe, tmp_path, monkeypatch, owner, method):
     class Hog(Monitor):
         def on_step(self, metrics):

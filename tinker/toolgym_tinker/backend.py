@@ -18,12 +18,16 @@ from tinker import types
 
 from toolgym.errors import InfrastructureError, InputError, ToolgymError, describe
 from toolgym_agent import Sample, SamplingParams
+from toolgym_agent.image_tokens import image_tokens
+from toolgym_tinker.chunks import model_input
 from toolgym_trainer import AdamParams, Datum, LoraParams, LossOutput
 from toolgym_trainer.algorithms.losses import ENTROPY, LOSSES, bind_loss, with_metrics
-from toolgym_trainer.backends.trainable import FORMAT, STATE_FILE
+from toolgym_trainer.backends.trainable import FORMAT
 from toolgym_trainer.interface import LAYER_KINDS
 from toolgym_trainer.modeling.adapter_files import ADAPTER_FILE, CONFIG_FILE
 from toolgym_trainer.modeling.pretrained import Pretrained, inspect_model, loading, saving
+from toolgym_trainer.modeling.scoring import check_datum, tokens_read
+from toolgym_trainer.run.checkpoints import STATE_FILE
 
 _ALPHA = 32  # the API has no setting for it
 _EXPORT_SECONDS = 3600
@@ -67,7 +71,7 @@ class TinkerBackend:
 
     async def reference(self, model: str) -> "_Reference":
         with _tinker_errors():
-            return _Reference(await self._service.create_sampling_client(base_model=model))
+            return _Reference(await self._service.create_sampling_client(base_model=model), model)
 
     async def close(self) -> None:
         with suppress(tinker.TinkerError, TimeoutError):
@@ -106,7 +110,7 @@ class TinkerModel:
             async with self._changing:
                 self._sampler = self._sampler or await self._client.save_weights_and_get_sampling_client()
                 sampler, version = self._sampler, self.version
-            (found,) = (await sampler.sample(types.ModelInput.from_ints([*prompt]), 1, given)).sequences
+            (found,) = (await sampler.sample(model_input(prompt), 1, given)).sequences
         return Sample(
             found.tokens, found.logprobs or [], [version] * len(found.tokens), found.stop_reason == "length"
         )
@@ -202,6 +206,7 @@ class TinkerModel:
         _require_no_temperature(temperature)
         if not data:
             return LossOutput(0.0, [])
+        _require_images_of_placeholders(data, self._base)
         with _tinker_errors():
             output = await method([_shifted(datum, inputs) for datum in data], *arguments).result_async()
         found = (outputs["logprobs"].to_numpy() for outputs in output.loss_fn_outputs)
@@ -230,13 +235,15 @@ class TinkerModel:
 
 
 class _Reference:
-    def __init__(self, sampler: tinker.SamplingClient) -> None:
+    def __init__(self, sampler: tinker.SamplingClient, base: str) -> None:
         self._sampler = sampler
+        self._base = base
 
     async def forward(self, data: Sequence[Datum], *, temperature: float = 1.0) -> list[list[float]]:
         _require_no_temperature(temperature)
+        _require_images_of_placeholders(data, self._base)
         with _tinker_errors():
-            prompts = (types.ModelInput.from_ints([*datum.tokens]) for datum in data)
+            prompts = (model_input(datum.tokens) for datum in data)
             found = await asyncio.gather(*(self._sampler.compute_logprobs(prompt) for prompt in prompts))
         return [
             [own[place] or 0.0 for place in datum.positions] for datum, own in zip(data, found, strict=True)
@@ -258,12 +265,31 @@ def _shifted(datum: Datum, inputs: list[str]) -> types.Datum:
     rows = _rows(datum)
     if datum.targets is not None or not rows:
         raise InputError("the Tinker backend scores a sequence's own tokens, and at least one")
-    length = max(rows) + 1
-    tensors: dict[str, Any] = {"target_tokens": np.array(datum.tokens[1 : length + 1], np.int64)}
+    length = len(tokens := tokens_read(datum))
+    targets = np.array([*datum.tokens[1:], 0][:length], np.int64)
+    # As in the cookbook, an image's places have the target 0.
+    targets[list({place - 1 for place, _ in image_tokens(datum.tokens[: length + 1])} - {-1, *rows})] = 0
+    tensors: dict[str, Any] = {"target_tokens": targets}
     for name in inputs:
         tensors[name] = np.zeros(length, np.float32)
         tensors[name][rows] = datum.inputs.get(name, 1.0)
-    return types.Datum(types.ModelInput.from_ints([*datum.tokens[:length]]), tensors)
+    return types.Datum(model_input(tokens), tensors)
+
+
+def _require_images_of_placeholders(data: Sequence[Datum], base: str) -> None:
+    """An endpoint would take the placeholders of a lost image for text."""
+    if model := _seeing_model(base):
+        for number, datum in enumerate(data):
+            if model.placeholder in datum.tokens:
+                check_datum(datum, f"datum {number}", datum.inputs.keys(), model)
+
+
+@functools.cache
+def _seeing_model(name: str) -> Pretrained | None:
+    with suppress(InputError):  # only the endpoint knows the name, so nothing here can have rendered images
+        model = inspect_model(name)
+        return None if model.why_no_images else model
+    return None
 
 
 def _require_no_temperature(temperature: float) -> None:

@@ -16,9 +16,11 @@ from tinker_cookbook.exceptions import AllTrajectoriesFailedError
 from tinker_cookbook.rl import types as rl
 
 from toolgym_agent import Budget, Sample, SamplingParams, TokenPolicy, Trajectory
+from toolgym_agent.image_tokens import content_keys
 from toolgym_agent.rollouts import Player
 from toolgym_agent.sampling import derive_seed
 from toolgym_tinker.backend import stop_condition
+from toolgym_tinker.chunks import model_input
 from toolgym_trainer.modeling.pretrained import inspect_model
 from toolgym_trainer.rollout.tasks import plan_one_task
 
@@ -33,6 +35,7 @@ class TaskDatasetBuilder(rl.RLDatasetBuilder):
         model_name: For the tokenizer.
         task: A task's id, or `module:id`.
         task_kwargs: Its arguments.
+        image_kwargs: For the model's image processor. They must be those of the endpoint.
         test_tasks: The most tasks in the test set, which is chosen as `toolgym train` chooses it.
     """
 
@@ -46,6 +49,7 @@ class TaskDatasetBuilder(rl.RLDatasetBuilder):
     max_turns: int | None = None
     test_tasks: int = 64
     seed: int = 0
+    image_kwargs: dict[str, Any] = chz.field(default_factory=dict)
 
     async def __call__(self) -> tuple[rl.RLDataset, rl.RLDataset]:
         sizes = {"tasks_per_step": self.batch_size, "group_size": self.group_size, "seed": self.seed}
@@ -55,9 +59,8 @@ class TaskDatasetBuilder(rl.RLDatasetBuilder):
             plan_one_task(self.task, self.task_kwargs, eval={"tasks": self.test_tasks}, **sizes)
         )
         (source,), context = plan.sources, pretrained.context_length
-        policy = TokenPolicy(
-            _Completing(pretrained.decode), pretrained.renderer(self.template_kwargs), context_length=context
-        )
+        renderer = pretrained.renderer(self.template_kwargs, self.image_kwargs)
+        policy = TokenPolicy(_Completing(pretrained.decode), renderer, context_length=context)
         # The cookbook's own max_tokens limits a reply.
         budget = Budget(max_reply_tokens=context, max_turns=self.max_turns)
         trainer, tester = (Player(envs, policy, budget) for envs in (source.train_envs, source.eval_envs))
@@ -82,14 +85,12 @@ class _Samples:
     async def draw(
         self, prompt: Sequence[int], params: SamplingParams, stop: list[str] | list[int]
     ) -> Sample:
-        found = await self._complete(
-            tinker.ModelInput.from_ints([*prompt]), stop, max_tokens=params.max_tokens
-        )
-        self._ids[hash((tuple(prompt), *found.tokens))].append(found.sequence_id)
+        found = await self._complete(model_input(prompt), stop, max_tokens=params.max_tokens)
+        self._ids[hash((tuple(content_keys(prompt)), *found.tokens))].append(found.sequence_id)
         return Sample(found.tokens, found.logprobs, [0] * len(found.tokens), found.stop_reason == "length")
 
     def take_id(self, prompt: Sequence[int], tokens: Sequence[int]) -> str | None:
-        return self._ids[hash((tuple(prompt), *tokens))].pop()
+        return self._ids[hash((tuple(content_keys(prompt)), *tokens))].pop()
 
 
 _samples: ContextVar[_Samples] = ContextVar("samples")  # groups share a player, and each brings its own
@@ -144,9 +145,7 @@ def _trajectory(episode: Trajectory, samples: _Samples) -> rl.Trajectory:
                 "length" if is_last and episode.cut_off else "stop",
                 sequence_id=samples.take_id(prompt, tokens),
             )
-            transitions[turn] = rl.Transition(
-                tinker.ModelInput.from_ints(prompt), said, episode.rewards[turn], is_last
-            )
+            transitions[turn] = rl.Transition(model_input(prompt), said, episode.rewards[turn], is_last)
     in_order = [transitions[turn] for turn in sorted(transitions)]
     return rl.Trajectory(in_order, tinker.ModelInput.empty(), str(episode.stop))
 

@@ -18,6 +18,7 @@ from toolgym_trainer.config.recipe import Recipe
 from toolgym_trainer.config.sections import AlgorithmSettings
 from toolgym_trainer.hardware.memory import model_size
 from toolgym_trainer.hardware.placement import OWN_BACKENDS
+from toolgym_trainer.hardware.precision import with_precision
 from toolgym_trainer.interface import Backend, LoraParams, Model, Scorer, lora_of, make_backend
 from toolgym_trainer.loop import TrainingLoop
 from toolgym_trainer.modeling.pretrained import Pretrained, inspect_model, require_trainable
@@ -60,7 +61,7 @@ async def check_recipe(recipe: Recipe, plan: TaskPlan) -> Checked:
         require_extra(name, f"trackers=[{name}]", [name])
     algorithm, agents = recipe.algorithm, preflight.agents_with_a_model(plan, recipe)
     pretrained = inspect_model(model_location(recipe.model))
-    renderer = pretrained.renderer(recipe.template_kwargs)
+    renderer = pretrained.renderer(recipe.template_kwargs, recipe.image_kwargs)
     if recipe.backend.name in OWN_BACKENDS:
         require_trainable(model_location(recipe.model))
     _check_algorithm(algorithm, pretrained)
@@ -68,6 +69,7 @@ async def check_recipe(recipe: Recipe, plan: TaskPlan) -> Checked:
         choose_targets(model_size(recipe.model).targets, lora)
     sampler = make_sampler(recipe, pretrained.context_length)
     prompts = await preflight.check_plan(plan, recipe.steps, renderer, sampler.context_length)
+    sampler.takes_images = prompts.show_images
     saved: list[Trajectory] = []
     held_out: list[Trajectory] = []
     if algorithm.trains_on_solutions:
@@ -86,6 +88,8 @@ async def assemble(
     stack: AsyncExitStack, recipe: Recipe, plan: TaskPlan, folder: RunFolder, monitor: Monitor, stop: Stop
 ) -> tuple[TrainingLoop, str]:
     """Return the loop at its last checkpoint, and a description of what it runs on."""
+    recipe = with_precision(recipe, folder.checkpoints)
+    recipe, loss_note = _with_loss_for_stale_tokens(recipe)
     backend = make_backend(recipe.backend.name, model_location(recipe.model), recipe.backend.kwargs)
     stack.push_async_callback(backend.close)
     checked = await check_recipe(recipe, plan)
@@ -136,7 +140,18 @@ async def assemble(
     loop = TrainingLoop(
         recipe, buffer, curriculum, mix, updater, sampler, recorder, monitor, stop, steps_done
     )
-    return loop, "; ".join(filter(None, [backend.description, sampler.description]))
+    return loop, "; ".join(filter(None, [backend.description, sampler.description, loss_note]))
+
+
+def _with_loss_for_stale_tokens(recipe: Recipe) -> tuple[Recipe, str]:
+    """PPO's default clip is for one step's change. It leaves most stale tokens with no gradient."""
+    algorithm = recipe.algorithm
+    is_chosen = algorithm.loss_settings or algorithm.importance_cap or algorithm.advantages == "gae"
+    is_stale = recipe.rollout.staleness and recipe.backend.name in OWN_BACKENDS
+    if algorithm.loss != "ppo" or is_chosen or not is_stale:
+        return recipe, ""
+    changed = algorithm.model_copy(update={"loss": "dppo"})
+    return recipe.model_copy(update={"algorithm": changed}), "the loss is dppo, since tokens may be stale"
 
 
 def _supervised_buffer(recipe: Recipe, plan: TaskPlan, checked: Checked, position: Position) -> Buffer | None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from toolgym_trainer.samplers.vllm.replica import Replica
 from toolgym_trainer.samplers.vllm.sampler import VllmSampler
 from toolgym_trainer.samplers.vllm.server import GpuShare, Server
 from toolgym_trainer.samplers.vllm.transfer import CheckpointStream
+from vision import save_seeing_model
 
 pytestmark = pytest.mark.anyio
 
@@ -92,6 +94,23 @@ def test_an_update_leaves_vllm_as_loading_the_checkpoint_would(url, tmp_path, ar
     found = update_in_vllm(url, architecture, tmp_path, tensors_of)
     assert (found.get("error"), found.get("after")) == (None, [])
     assert len(found["before"]) > 10
+
+
+@pytest.mark.parametrize("architecture", ["idefics3", "qwen3_5", "qwen3_vl", "qwen2_5_vl", "gemma4"])
+def test_an_update_reaches_a_tower_that_is_loaded(url, tmp_path, architecture):
+    old = save_seeing_model(tmp_path, architecture)
+    module = load_module(str(shutil.copytree(old, new := tmp_path / "new")))
+    for tensor in module.state_dict().values():
+        tensor.uniform_(0.1, 1)
+    module.save_pretrained(new)
+    shutil.copy(Path(old, "config.json"), new)  # vLLM takes a tower's dtype from it
+    stream = CheckpointStream(module, torch.device("cpu"), torch.bfloat16)
+    torch.save(list(stream.tensors()), sent := tmp_path / "sent.pt")
+    found = in_the_worker(
+        url, "update_and_compare", old=old, new=new, sent=sent, dtype="bfloat16", tower=True
+    )
+    assert (found.get("error"), found.get("after")) == (None, [])
+    assert any("vis" in name for name in found["before"])
 
 
 @pytest.mark.parametrize(

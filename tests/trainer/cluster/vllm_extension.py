@@ -69,9 +69,8 @@ def load(folder, dtype, **settings):
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import get_model
 
-    arguments = EngineArgs(
-        folder, dtype=dtype, enforce_eager=True, max_model_len=256, language_model_only=True, **settings
-    )
+    settings = {"language_model_only": True, **settings}
+    arguments = EngineArgs(folder, dtype=dtype, enforce_eager=True, max_model_len=256, **settings)
     with set_current_vllm_config(config := arguments.create_engine_config()):
         return config, get_model(vllm_config=config)
 
@@ -94,7 +93,7 @@ class Extension:
         return str(Path(vllm.__file__).parents[1])
 
     @reported
-    def update_and_compare(self, old, new, sent, dtype):
+    def update_and_compare(self, old, new, sent, dtype, tower=""):
         """Update the checkpoint `old` with the tensors in `sent`, and compare it with `new`, loaded cold."""
         from vllm.config import set_current_vllm_config
         from vllm.model_executor.model_loader.reload import finish_reload, start_reload
@@ -104,6 +103,8 @@ class Extension:
             return [name for name, tensor in model.state_dict().items() if not tensor.equal(theirs[name])]
 
         transfer = {"weight_transfer_config": {"backend": "nccl"}}
+        if tower:
+            transfer |= {"language_model_only": False, "limit_mm_per_prompt": {"video": 0, "audio": 0}}
         (config, model), (_, expected) = load(old, dtype, **transfer), load(new, dtype, **transfer)
         before = differing()
         with set_current_vllm_config(config):

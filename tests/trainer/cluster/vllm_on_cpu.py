@@ -22,6 +22,43 @@ def do_without_torchvision():
             sys.modules.setdefault(f"transformers.models.{name}", MagicMock())
 
 
+def see_without_torchvision():
+    """Pillow's image processors stand in under the names of torchvision's, and nothing reads video."""
+    if importlib.util.find_spec("torchvision"):
+        return
+    do_without_torchvision()
+    import transformers
+
+    for family, name in {"qwen2_vl": "Qwen2VL", "gemma3": "Gemma3", "gemma4": "Gemma4"}.items():
+        module = importlib.import_module(f"transformers.models.{family}.image_processing_pil_{family}")
+        setattr(module, f"{name}ImageProcessor", getattr(module, f"{name}ImageProcessorPil"))
+        sys.modules[f"transformers.models.{family}.image_processing_{family}"] = module
+
+    resolve = transformers.ProcessorMixin._resolve_subprocessors.__func__
+
+    def parts(kind, *arguments, **kwargs):
+        unused = {
+            part: _Unused() for part in {"video_processor", "feature_extractor"} & {*kind.get_attributes()}
+        }
+        return resolve(kind, *arguments, **kwargs, **unused)
+
+    transformers.ProcessorMixin._resolve_subprocessors = classmethod(parts)
+    transformers.ProcessorMixin.__repr__ = object.__repr__  # it would write each part as JSON
+    transformers.ProcessorMixin.check_argument_for_proper_class = lambda *_: None
+
+
+class _Unused:
+    """What vLLM asks of a processor for video or audio, even with their limits at 0."""
+
+    class valid_kwargs:
+        size: dict
+
+    size = {"shortest_edge": 16 * 16, "longest_edge": 48 * 48}  # noqa: RUF012
+    sampling_rate, num_frames, min_frames, max_frames = 16_000, 2, 2, 2
+    patch_size, merge_size, temporal_patch_size, do_resize = 4, 2, 2, True
+    model_input_names = ()
+
+
 def repack_experts_after_each_load():
     """The CPU's kernels do so after the first load alone."""
     from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod

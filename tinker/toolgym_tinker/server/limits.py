@@ -2,7 +2,8 @@
 
 from toolgym.errors import InputError
 
-BODY_BYTES = 32 * 2**20
+BODY_BYTES = 128 * 2**20  # a conversation's images come again in each of its requests
+IMAGE_CACHE_BYTES = 2**28
 UPLOAD_BYTES = 8 * 2**30
 QUEUED_BYTES = 2**30
 QUEUED_CALLS = 16_384  # each sample of a request counts

@@ -1,6 +1,5 @@
 """The state that all routes share."""
 
-import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +8,12 @@ import cachetools
 from fastapi import Depends, Request
 
 from toolgym.errors import InputError
-from toolgym_agent import Renderer
 from toolgym_agent.serving.http import NotFoundError
 from toolgym_tinker.server import limits
 from toolgym_tinker.server.exports import Links
 from toolgym_tinker.server.futures import Futures
 from toolgym_tinker.server.pool import BASE, Pool, Saved
+from toolgym_tinker.server.prompts import Prompts
 from toolgym_tinker.server.sessions import Sessions
 from toolgym_tinker.server.store import Address, Store
 from toolgym_trainer import Backend
@@ -42,6 +41,7 @@ class Service(Options):
     """`opening` counts the training clients that are still loading."""
 
     pretrained: Pretrained
+    prompts: Prompts
     backend: Backend
     store: Store
     opening: int = 0
@@ -52,10 +52,6 @@ class Service(Options):
         self.pool = Pool(self.backend)
         self.links = Links()
         self.uploads: cachetools.TTLCache[str, Saved] = cachetools.TTLCache(limits.LINKS, limits.LINK_SECONDS)
-
-    @functools.cached_property
-    def renderer(self) -> Renderer:
-        return self.pretrained.renderer()
 
     @property
     def is_full(self) -> bool:

@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack, closing
+from typing import Any, NamedTuple
 
 import platformdirs
 from fastapi import Depends, FastAPI, HTTPException, Request
@@ -18,6 +19,7 @@ from toolgym_agent.serving import http
 from toolgym_agent.serving.http import listen, quiet_server
 from toolgym_tinker.server import limits
 from toolgym_tinker.server.pool import BASE
+from toolgym_tinker.server.prompts import Prompts
 from toolgym_tinker.server.routes import (
     connecting,
     forward_backward,
@@ -30,7 +32,7 @@ from toolgym_tinker.server.routes import (
 from toolgym_tinker.server.service import Options, Service, TheService
 from toolgym_tinker.server.store import Store
 from toolgym_trainer import make_backend
-from toolgym_trainer.config.recipe import Hardware, read_hardware
+from toolgym_trainer.config.recipe import Hardware, load_recipe, read_hardware
 from toolgym_trainer.modeling.pretrained import inspect_model
 from toolgym_trainer.run.folder import model_location
 from toolgym_trainer.samplers.vllm.adapters import VllmAdapters
@@ -42,23 +44,34 @@ _TIDY_SECONDS = 10
 KEY_PREFIX = "tml-"
 
 
+class _Settings(NamedTuple):
+    hardware: Hardware
+    image_kwargs: dict[str, Any]
+
+
 def serve(options: Options, settings: Iterable[str], on_ready: Callable[[str], None]) -> None:
     """Serve until a signal comes. `on_ready` gets the address."""
     if options.key and not options.key.startswith(KEY_PREFIX):
         raise InputError(f"TOOLGYM_API_KEY must begin with {KEY_PREFIX}")
-    hardware = read_hardware(settings)
+    read = _read_settings([*settings])
     sys.setswitchinterval(0.001)  # or each socket call would wait 5 ms for the model's thread
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that cleanup runs
     listener, address = listen(options.host, options.port, options.key)
     with listener, many_sockets():
-        asyncio.run(_serve(options, hardware, listener, lambda: on_ready(address)))
+        asyncio.run(_serve(options, read, listener, lambda: on_ready(address)))
+
+
+def _read_settings(settings: list[str]) -> _Settings:
+    of_images = [setting for setting in settings if re.match(r"image_kwargs[.=]", setting)]
+    hardware = read_hardware(setting for setting in settings if setting not in of_images)
+    return _Settings(hardware, load_recipe(None, of_images).image_kwargs if of_images else {})
 
 
 async def _serve(
-    options: Options, hardware: Hardware, listener: socket.socket, on_ready: Callable[[], None]
+    options: Options, settings: _Settings, listener: socket.socket, on_ready: Callable[[], None]
 ) -> None:
     async with AsyncExitStack() as stack:
-        service = await _open_service(stack, options, hardware)
+        service = await _open_service(stack, options, settings)
         server = quiet_server(make_app(service))
         stack.callback(asyncio.create_task(_tidy(service)).cancel)
         stack.push_async_callback(service.futures.cancel, "")
@@ -66,10 +79,13 @@ async def _serve(
         await server.serve([listener])
 
 
-async def _open_service(stack: AsyncExitStack, options: Options, hardware: Hardware) -> Service:
-    location = model_location(options.model)
+async def _open_service(stack: AsyncExitStack, options: Options, settings: _Settings) -> Service:
+    location, (hardware, image_kwargs) = model_location(options.model), settings
     backend = make_backend(hardware.backend.name, location, hardware.backend.kwargs)
     pretrained = inspect_model(location)
+    # Loading the processor checks the settings, before the weights load.
+    may_see = image_kwargs or not pretrained.why_no_images
+    sees = may_see and not pretrained.renderer(image_kwargs=image_kwargs).why_no_images
     default_state = (
         platformdirs.user_data_path("toolgym") / "tinker" / re.sub(r"\W+", "-", options.name).strip("-")
     )
@@ -77,10 +93,12 @@ async def _open_service(stack: AsyncExitStack, options: Options, hardware: Hardw
     store = stack.enter_context(closing(Store(state, options.name)))
     stack.push_async_callback(backend.close)
     if hardware.sampler.name == "vllm":
-        on_vllm = VllmAdapters(backend, location, hardware, options.max_rank, pretrained.context_length)
+        sizes = options.max_rank, pretrained.context_length
+        on_vllm = VllmAdapters(backend, location, hardware, *sizes, image_kwargs if sees else None)
         backend = await on_vllm.start(stack, state)
         pretrained = dataclasses.replace(pretrained, context_length=on_vllm.sampler.context_length)
-    service = Service(**vars(options), pretrained=pretrained, backend=backend, store=store)
+    prompts = Prompts(pretrained, image_kwargs)
+    service = Service(**vars(options), pretrained=pretrained, prompts=prompts, backend=backend, store=store)
     async with service.pool.use(BASE):
         logger.info("Serving %s (%s). Its state is in %s.", options.name, backend.description, state)
     return service

@@ -1,7 +1,7 @@
 """Tensors and tokens in the SDK's protobuf messages."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from tinker.proto import tinker_public_pb2 as proto
 
 from toolgym.errors import InputError
 from toolgym_tinker.server import limits
+from toolgym_tinker.server.prompts import Chunk, Image, refusal_of
 
 _DTYPES: dict[int, type[np.generic]] = {
     proto.DTYPE_FLOAT32: np.float32,
@@ -18,10 +19,14 @@ _DTYPES: dict[int, type[np.generic]] = {
 }
 
 
-def read_tokens(chunks: Collection[proto.Chunk]) -> list[int]:
-    if not all(chunk.HasField("encoded_text") for chunk in chunks):
-        raise InputError("this server takes text, and no images or audio")
-    return [token for chunk in chunks for token in _array(chunk.encoded_text.tokens, np.int32).tolist()]
+def read_chunk(chunk: proto.Chunk) -> Chunk:
+    if chunk.HasField("encoded_text"):
+        return list(_array(chunk.encoded_text.tokens, np.int32).tolist())
+    if not chunk.HasField("image"):
+        raise refusal_of("image_asset_pointer" if chunk.HasField("image_asset_pointer") else None)
+    if (image := chunk.image).HasField("override_dimensions"):
+        raise InputError("this server has no override_dimensions: resize the image before sending it")
+    return Image(image.data, image.expected_tokens if image.HasField("expected_tokens") else None)
 
 
 def read_tensor(tensor: proto.Tensor) -> NDArray[Any]:

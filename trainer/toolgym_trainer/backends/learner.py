@@ -42,6 +42,8 @@ def prepare_network(network: Network, support: Support, options: Options) -> Non
         network.widen_output_layer()
     if options.activation_checkpointing:
         network.checkpoint_activations()
+    if options.train_vision and network.vision:
+        network.vision.unfreeze()
 
 
 class Base:
@@ -92,7 +94,8 @@ class Learner:
         self.weights = weights
         self._network = network
         output_layer = network.module.get_output_embeddings()
-        self._head = ChunkedHead(output_layer, support.logit_transform) if support.logit_transform else None
+        transform = support.logit_transform
+        self._head = ChunkedHead(output_layer, transform, network.softmax) if transform else None
         self._score = scoring.padded_logprobs if support.obstacle else scoring.tree_logprobs
         self._value_head = ValueHead(network.state_width, network.device) if value_head else None
         self._head_parameters = self._value_head.parameters if self._value_head else {}
@@ -104,6 +107,8 @@ class Learner:
     def run_micro_batch(self, data: Sequence[Datum], objective: Objective) -> MicroBatchOutput:
         """Score, and backpropagate any loss. An idle rank runs dummy data, to join FSDP's collectives."""
         self.weights.activate()
+        if objective.loss is not None:
+            self._network.forget_copies()  # to make room
         scored = data or [_FILLER]
         sizes = [len(datum.positions) for datum in scored]
         with (
@@ -126,12 +131,18 @@ class Learner:
         )
 
     def step(self, adam: AdamParams) -> float:
+        if (vision := self._network.vision) and vision.is_trained:
+            vision.forget()
+        self._network.forget_copies()
         return self.optimizer.step(adam)
 
     def whole_weights(self) -> dict[str, Tensor]:
         return gathered(self.weights.state(), keep=self._rank == 0)
 
     def set_weights(self, tensors: Mapping[str, Tensor]) -> None:
+        if self._network.vision and isinstance(self.weights, FullWeights):
+            self._network.vision.forget()
+        self._network.forget_copies()
         for name, target in self.weights.state().items():
             assign(target, tensors[name])
 

@@ -24,7 +24,7 @@ from toolgym_trainer.modeling.support import Options, check_support, describe_pa
 from toolgym_trainer.samplers.engine import cuda
 from toolgym_trainer.samplers.engine.padded import PaddedEngine
 from toolgym_trainer.samplers.engine.request import Request, Source
-from toolgym_trainer.samplers.engine.scheduler import Engine, HybridEngine, TreeEngine
+from toolgym_trainer.samplers.engine.scheduler import Engine, without_graphs
 
 T = TypeVar("T")
 _CPU_CACHE_BYTES = 2**30
@@ -46,9 +46,7 @@ class LocalModel(TrainableModel):
         self._source = Source(learner.weights)
 
     async def sample(self, prompt: Sequence[int], params: SamplingParams) -> Sample:
-        check_prompt(
-            prompt, params.max_tokens, self._pretrained.vocabulary_size, self._pretrained.context_length
-        )
+        check_prompt(prompt, params.max_tokens, self._pretrained, self._pretrained.context_length)
         self.engine.submit(request := Request(self._source, prompt, params, self._pretrained.decode))
         return await asyncio.wrap_future(request.future)
 
@@ -111,6 +109,7 @@ class LocalBackend:
             leaves of a GPU.
         load_in_4bit: Hold the base of adapters in 4 bits, with bitsandbytes.
         float32_logits: Keep the output layer out of bfloat16.
+        train_vision: With full weights, train the vision tower too.
     """
 
     @checked
@@ -126,6 +125,7 @@ class LocalBackend:
         cache_tokens: Count | None = None,
         load_in_4bit: Flag = False,
         float32_logits: bool = False,
+        train_vision: bool = False,
     ) -> None:
         if load_in_4bit:
             require_4bit(model)
@@ -138,6 +138,7 @@ class LocalBackend:
             micro_batch_tokens=micro_batch_tokens,
             activation_checkpointing=activation_checkpointing,
             float32_logits=float32_logits,
+            train_vision=train_vision,
         )
         self._device = _choose_device(device)
         self._bfloat16 = self.options.bfloat16_on(self._device)
@@ -156,6 +157,7 @@ class LocalBackend:
         def work() -> LocalModel:
             if self._in_4bit and lora is None:
                 raise InputError("load_in_4bit freezes the weights, so it needs an adapter: set lora.rank")
+            self.options.check_vision(self._name, has_adapter=lora is not None)
             pretrained, base = self._base = self._base or self._load(self._name, is_frozen=lora is not None)
             self._padded_up_to = base.support.padded_up_to
             return self._open(pretrained, base, lora, value_head)
@@ -207,12 +209,11 @@ class LocalBackend:
         cache_tokens = self._cache_tokens or max(int(budget / values / (2 if self._bfloat16 else 4)), 1)
         if support.padded_up_to is not None:
             return PaddedEngine(network, self._thread, cache_tokens, support.padded_up_to)
-        if support.state_values:  # they are float32, and get the other half of the budget
-            states = max(int(budget / support.state_values / 4), _MIN_STATES)
-            return HybridEngine(network, self._thread, cache_tokens, states)
-        if self._device.type == "cuda" and support.is_plain_attention and not support.has_experts:
-            return cuda.make_engine(network, self._thread, cache_tokens)
-        return TreeEngine(network, self._thread, cache_tokens)
+        # Recurrent states are float32, and get the other half of the budget.
+        states = support.state_values and max(int(budget / support.state_values / 4), _MIN_STATES)
+        if self._device.type == "cuda" and not (support.adjusts_scores or support.has_experts):
+            return cuda.make_engine(network, self._thread, cache_tokens, states)
+        return without_graphs(network, self._thread, cache_tokens, states)
 
     def _cache_bytes(self, network: Network, trains_all: bool) -> float:
         if self._device.type != "cuda":

@@ -20,12 +20,11 @@ from toolgym_trainer.modeling.micro_batches import MicroBatchOutput, joined, pla
 from toolgym_trainer.modeling.pretrained import Pretrained, loading, saving
 from toolgym_trainer.modeling.scoring import Objective, check_datum, check_routing
 from toolgym_trainer.modeling.support import Support
-from toolgym_trainer.run.checkpoints import OPTIMIZER_FILE
+from toolgym_trainer.run.checkpoints import OPTIMIZER_FILE, STATE_FILE
 from toolgym_trainer.samplers.vllm.transfer import Route
 from toolgym_trainer.system.files import make_readable
 
 FORMAT = 1
-STATE_FILE = "toolgym.json"
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,8 @@ class TrainableModel(ABC):
         with saving(folder):
             if not (folder / CONFIG_FILE).exists():  # an adapter has its base's
                 self._pretrained.save(folder)
-            (folder / STATE_FILE).write_text(json.dumps({"format": FORMAT, "version": version}))
+            state = {"format": FORMAT, "version": version, "bfloat16": self.bfloat16}
+            (folder / STATE_FILE).write_text(json.dumps(state))
             make_readable(folder)
 
     async def load(self, folder: str | Path, *, optimizer: bool = True) -> None:
@@ -151,7 +151,7 @@ class TrainableModel(ABC):
             if objective.loss is not None and "returns" in datum.inputs:
                 self._require_value_head()
                 needed += ["returns", "value_weights"]
-            check_datum(datum, f"datum {number}", needed, model.vocabulary_size, model.context_length)
+            check_datum(datum, f"datum {number}", needed, model)
             check_routing(datum.routing, f"datum {number}", self._layout.support.routing)
 
     def _require_value_head(self) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from toolgym import ChatVectorEnv, InputError
-from toolgym.chat.messages import Message, message_text
+from toolgym.chat.messages import Message, image_urls, message_text
 from toolgym.checks.subject import FULL_REWARD, solution_of, start
 from toolgym.envs.games import GameEnv
 from toolgym.errors import require_choice
@@ -94,6 +94,8 @@ def episode_of(extra_info: Mapping[str, Any] | None) -> Iterator[tuple[Env, list
 
 def in_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
     """Neither trainer hands a row's tools to the chat template, so the prompt spells them out."""
+    if image_urls(messages):
+        raise InputError("the task shows images, and the rows for verl and SkyRL hold only text")
     return [{"role": each["role"], "content": message_text(each)} for each in tools_in_text(messages, tools)]
 
 

@@ -83,6 +83,7 @@ class _Rollouts:
         renderer = self._renderer = self._renderer or Renderer(
             tokenizer, end_tokens=trainer.eos_token_ids, template_kwargs=trainer.chat_template_kwargs
         )
+        renderer.why_no_images = "trl_arguments hands TRL only text"
         context = getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None) or 32_768
         policy = TokenPolicy(_Batching(trainer, renderer), renderer, context_length=context)
         budget = self._budget or Budget(max_reply_tokens=trainer.max_completion_length)

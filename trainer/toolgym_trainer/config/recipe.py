@@ -55,6 +55,7 @@ class Recipe(Section):
     group_size: Count = 8
     temperature: Positive = 1.0
     template_kwargs: dict[str, JsonValue] = Field(default={})
+    image_kwargs: dict[str, JsonValue] = Field(default={})
     algorithm: AlgorithmSettings = AlgorithmSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     lora: LoraSettings | None = None
@@ -111,6 +112,8 @@ class Recipe(Section):
             raise ValueError("an adapter reaches vLLM as a small file, so set sampler.sync=files")
         if self.backend.kwargs.get("load_in_4bit") is True:
             _check_4bit(self.backend, self.sampler, bool(self.lora))
+        if self.lora and self.backend.kwargs.get("train_vision") is True:
+            raise ValueError("train_vision needs full weights, since no adapter is put on a vision tower")
         if self.lora and self.lora.per_seat and self.sampler.name != "builtin":
             raise ValueError("lora.per_seat needs the built-in sampler")
         return self

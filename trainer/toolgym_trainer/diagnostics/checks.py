@@ -21,14 +21,15 @@ from toolgym_agent import SamplingParams
 from toolgym_trainer.backends.local import LocalModel
 from toolgym_trainer.diagnostics.reference import FAMILIES, TEMPERATURE, Gaps, groups, save_model
 from toolgym_trainer.interface import AdamParams, Datum, LoraParams, Model, make_backend
-from toolgym_trainer.modeling.fallback import FastPath
-from toolgym_trainer.modeling.fast_paths import flex, kernels, onednn
+from toolgym_trainer.modeling.fallback import FastPath, require_alike
+from toolgym_trainer.modeling.fast_paths import cpu, flex, kernels, onednn
+from toolgym_trainer.modeling.fast_paths.native import library, products
 from toolgym_trainer.modeling.load import load_module
 from toolgym_trainer.modeling.network import Network
 from toolgym_trainer.modeling.support import check_support
 from toolgym_trainer.samplers.engine import cuda
+from toolgym_trainer.samplers.engine.graph_engine import GraphEngine
 from toolgym_trainer.samplers.engine.graph_runner import GraphRunner
-from toolgym_trainer.samplers.engine.scheduler import GraphEngine
 from toolgym_trainer.samplers.vllm.server import find_command
 from toolgym_trainer.training import train
 
@@ -84,18 +85,26 @@ def _kernels(scratch: Path) -> Outcome:
         logits = [each(tokens).logits for each in (module, stock)]
         for each in logits:
             each.square().mean().backward()
-        kernels.require_alike(logits[0].detach(), logits[1].detach(), bfloat16=False)
-        kernels.require_alike(module.lm_head.weight.grad, stock.lm_head.weight.grad, bfloat16=False)
+        require_alike(logits[0].detach(), logits[1].detach(), bfloat16=False)
+        require_alike(module.lm_head.weight.grad, stock.lm_head.weight.grad, bfloat16=False)
     if uses_onednn := not _GPUS and onednn.SUPPORTED:
-        kernels.try_products()
-    return Outcome(_CPU_STATE, f"{fused} fused norms on {_DEVICE}" + ", and oneDNN's products" * uses_onednn)
+        cpu.try_products()
+    found = [f"{fused} fused norms on {_DEVICE}", *["oneDNN's products"] * uses_onednn]
+    if not _GPUS and library.can_compile():
+        cpu.try_native_attention(((4, 64), (2, 64), (2, 64), None), torch.float32)
+        cpu.try_native_update(torch.float32)
+        cpu.try_packing(products.NativeProduct, torch.float32)
+        found.append("the C kernels")
+    elif not _GPUS:
+        found.append("no C kernels, which need Linux and gcc")
+    return Outcome(_CPU_STATE, ", ".join(found))
 
 
 async def _graphs(scratch: Path) -> Outcome:
     if not _GPUS:
         for family in FAMILIES:
             network = Network(load_module(save_model(scratch, family)), _DEVICE, bfloat16=False)
-            runner = GraphRunner(network, 4096, lambda: lambda step: step)
+            runner = GraphRunner(network, lambda: lambda step: step)
             with ThreadPoolExecutor(1) as thread:
                 cuda.try_engine(network, GraphEngine(network, thread, 4096, runner, FastPath("CUDA graphs")))
         return Outcome("partial", "decoding in fixed shapes, with no graph and no compiler")

@@ -19,6 +19,7 @@ from toolgym_trainer.config.recipe import Recipe
 from toolgym_trainer.diagnostics.fitting import Fitting, MemoryReport
 from toolgym_trainer.hardware.memory import GIB, DeviceMemory, device_memory, model_size
 from toolgym_trainer.hardware.placement import OWN_BACKENDS, Placement, place_learner
+from toolgym_trainer.hardware.precision import with_precision
 from toolgym_trainer.interface import make_backend
 from toolgym_trainer.reporting.monitor import Monitor, Monitors
 from toolgym_trainer.rollout.mix import Mix
@@ -59,6 +60,8 @@ def dry_run(recipe: Recipe, resumed: RunFolder | None = None, gpu_gib: float | N
                 resumed.check_resumable(recipe, plan.fingerprint)
             finally:
                 resumed.unlock()
+        if gpu_gib is None:
+            recipe = with_precision(recipe, resumed.checkpoints if resumed else None)
         return asyncio.run(_dry_run(recipe, plan, gpu_gib))
 
 

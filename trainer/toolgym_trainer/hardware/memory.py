@@ -28,7 +28,7 @@ _COPIES_OF_A_CHUNK = 3  # the logits, the tempered logits and the logprobs
 
 @dataclass(frozen=True)
 class ModelSize:
-    """Counts of values, not of bytes. `parameters` includes the `towers`, which are never trained."""
+    """Counts of values, not of bytes. `parameters` includes the `towers`, which are frozen by default."""
 
     parameters: int
     largest_tensor: int
@@ -128,8 +128,9 @@ def _state_bytes(
 ) -> tuple[int, int]:
     """Return the bytes of all weights, with 16 for each trained one, and the gradients' part of that."""
     lora, algorithm, model = lora_of(recipe), recipe.algorithm, size_of(recipe.model)
-    trained = 0 if lora else model.parameters - model.towers
-    frozen: float = itemsize * model.parameters if lora else 4 * model.towers
+    frozen_towers = 0 if recipe.backend.kwargs.get("train_vision") else model.towers
+    trained = 0 if lora else model.parameters - frozen_towers
+    frozen: float = itemsize * model.parameters if lora else 4 * frozen_towers
     if lora and recipe.backend.kwargs.get("load_in_4bit"):
         frozen -= (itemsize - _4BIT_BYTES) * model.quantizable
     if algorithm.reference or (algorithm.kl and not lora):

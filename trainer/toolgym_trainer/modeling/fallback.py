@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar
 
 import torch
 import torch.utils.checkpoint
+from torch import Tensor
 
 from toolgym.errors import ToolgymError, describe
 
@@ -14,6 +15,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
+_TOLERANCE = {False: 2e-3, True: 5e-2}  # of the largest value, by whether the arithmetic is bfloat16
 # Only CUDA's caching allocator raises an error of its own type.
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "_ALLOC_FAILED")
 
@@ -57,6 +59,18 @@ class FastPath:
                 "Going on without %s, since %s: %s", self.name, what_happened, describe(error, 200)
             )
         self.failed = True
+
+
+def require_alike(found: Tensor, expected: Tensor, bfloat16: bool) -> None:
+    gap = float((found - expected).abs().max() / expected.abs().max())
+    if not gap <= _TOLERANCE[bfloat16]:
+        raise ArithmeticError(f"it differs from the reference path by {gap:.2g} of the largest value")
+
+
+def require_same_gradients(outputs: list[Tensor], inputs: list[Tensor], bfloat16: bool) -> None:
+    results = [[each, *torch.autograd.grad(each.float().square().sum(), inputs)] for each in outputs]
+    for found, expected in zip(*results, strict=True):
+        require_alike(found.detach(), expected.detach(), bfloat16)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

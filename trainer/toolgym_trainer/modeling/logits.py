@@ -11,57 +11,54 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from toolgym_trainer.modeling.network import Network, tempered_logprobs
+from toolgym_trainer.modeling.network import Network
+from toolgym_trainer.modeling.softmax import LEAST_LOGPROB, Softmax, tempered
 
 MAX_LOGITS = 2**27  # held at once: 512 MiB
-_LEAST_LOGPROB = -1e30  # a model may rule a token out, and 0 * -inf is not 0
 Indices = NDArray[np.int64]
 _TINY, _HUGE = 2.0**-20, 2.0**40  # where a cap changes nothing, and where it is all that is left
 
 
-def target_scores(logits: Tensor, rows: Indices, targets: Indices, temperature: float) -> Tensor:
-    """(targets, 2): `tempered_logprobs(logits, temperature)[rows, targets]`, and those rows' entropies."""
+def target_scores(
+    logits: Tensor, rows: Indices, targets: Indices, temperature: float, softmax: Softmax | None = None
+) -> Tensor:
+    """(targets, 2): `tempered_logprobs(logits, temperature)[rows, targets]`, and those rows' entropies.
+
+    The backward pass overwrites `logits`.
+    """
     places = (torch.as_tensor(each, device=logits.device) for each in (rows, targets))
-    scores: Tensor = _TargetScores.apply(logits, *places, temperature or 1)  # type: ignore[no-untyped-call]
+    scores: Tensor = _TargetScores.apply(logits, *places, temperature or 1, softmax or Softmax())  # type: ignore[no-untyped-call]
     return scores
 
 
 class _TargetScores(torch.autograd.Function):
-    """Its gradient takes the place of the distributions, where autograd would make two more of their size.
+    """Its gradient takes the logits' place, where autograd would make three more tensors of their size.
 
     With p as a row's probabilities and H its entropy, dH / dlogits = -p * (log(p) + H) / temperature.
     """
 
     @staticmethod
-    def forward(context: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        distributions = tempered_logprobs(logits, temperature).clamp_(min=_LEAST_LOGPROB)
-        entropies = torch.cat([-torch.linalg.vecdot(part.exp(), part) for part in _parts(distributions)])
-        context.save_for_backward(distributions, entropies, rows, targets)
-        context.temperature = temperature
-        return torch.stack([distributions[rows, targets], entropies[rows]], 1)
+    def forward(
+        context: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, softmax: Softmax
+    ) -> Tensor:
+        log_sums, entropies = softmax.statistics(logits, temperature)
+        logprobs = (tempered(logits[rows, targets], temperature) - log_sums[rows]).clamp_(LEAST_LOGPROB, 0)
+        context.save_for_backward(logits, log_sums, entropies, logprobs, rows, targets)
+        context.temperature, context.softmax = temperature, softmax
+        return torch.stack([logprobs, entropies[rows]], 1)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        distributions, entropies, rows, targets = context.saved_tensors
-        gradient = gradient / context.temperature
-        totals = gradient.new_zeros(len(distributions), 2).index_add_(0, rows, gradient)
-        if totals[:, 1].any():
-            result, size = distributions, len(_parts(distributions)[0])
-            for part, own, entropy in zip(
-                _parts(result), totals.split(size), entropies.split(size), strict=True
-            ):
-                factors = (part + entropy[:, None]).mul_(own[:, 1:]).add_(own[:, :1])
-                part.exp_().mul_(factors.neg_())
-        else:
-            result = distributions.exp_().mul_(-totals[:, :1])
-        return result.index_put_((rows, targets), gradient[:, 0], accumulate=True), None, None, None
-
-
-def _parts(distributions: Tensor) -> tuple[Tensor, ...]:
-    """Small enough that a copy of one costs little, and on a CPU stays in the cache."""
-    return tuple(
-        distributions.split(max((2**18 if distributions.is_cpu else 2**24) // distributions.shape[1], 1))
-    )
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        logits, log_sums, entropies, logprobs, rows, targets = context.saved_tensors
+        gradient, result = gradient / context.temperature, logits.detach()
+        totals = gradient.new_zeros(len(logits), 2).index_add_(0, rows, -gradient)
+        context.softmax.spread(result, log_sums, entropies, totals, context.temperature)
+        # A likely target's two terms nearly cancel, so they are added before either is rounded.
+        pairs, pair_of = (rows * logits.shape[1] + targets).unique(return_inverse=True)
+        direct = gradient.new_zeros(len(pairs)).index_add_(0, pair_of, gradient[:, 0])[pair_of]
+        factors = totals[rows, 0] + totals[rows, 1] * (logprobs + entropies[rows])
+        result[rows, targets] = (direct + logprobs.exp() * factors).to(result.dtype)
+        return result, None, None, None, None
 
 
 @dataclass(frozen=True)
@@ -76,8 +73,8 @@ class LogitTransform:
         if self.width < logits.shape[-1]:
             logits = logits[..., : self.width]
         if self.cap:
-            return torch.tanh(logits * (self.scale / self.cap)) * self.cap
-        return logits if self.scale == 1 else logits * self.scale
+            return torch.tanh(logits.float() * (self.scale / self.cap)) * self.cap
+        return logits if self.scale == 1 else logits.float() * self.scale
 
 
 @torch.no_grad()
@@ -111,6 +108,7 @@ class ChunkedHead:
 
     layer: torch.nn.Module
     transform: LogitTransform
+    softmax: Softmax
 
     @property
     def chunk_rows(self) -> int:
@@ -124,7 +122,7 @@ class ChunkedHead:
         """As the function `target_scores`. The backward pass computes each chunk's logits again."""
 
         def scores(chunk: Tensor, rows: Indices, targets: Indices) -> Tensor:
-            return target_scores(self._logits(chunk), rows, targets, temperature)
+            return target_scores(self._logits(chunk), rows, targets, temperature, self.softmax)
 
         chunk_of, within = np.divmod(rows, self.chunk_rows)
         pieces = [
@@ -135,4 +133,4 @@ class ChunkedHead:
         return torch.cat(pieces)[np.argsort(np.argsort(chunk_of, kind="stable"))]
 
     def _logits(self, states: Tensor) -> Tensor:
-        return self.transform(self.layer(states[None]).squeeze(0).float())
+        return self.transform(self.layer(states[None]).squeeze(0))

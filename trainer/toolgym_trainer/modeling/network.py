@@ -3,19 +3,27 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Module, ModuleList, Parameter
 from torch.utils.checkpoint import checkpoint
 
+from toolgym_agent.image_tokens import ImageToken, has_images
 from toolgym_trainer.modeling.experts import serve_experts
+from toolgym_trainer.modeling.image_layout import ImageLayout, layout_of
+from toolgym_trainer.modeling.processors import family_of
+from toolgym_trainer.modeling.recurrence import States
 from toolgym_trainer.modeling.recurrent_layers import serve_trees
 from toolgym_trainer.modeling.routing import Routers
 from toolgym_trainer.modeling.shards import whole
-from toolgym_trainer.modeling.tree import ATTENTION, Batch, Span, TreeBatch
+from toolgym_trainer.modeling.softmax import Softmax, tempered
+from toolgym_trainer.modeling.tree import ATTENTION, Batch, Span, Store, TreeBatch
+from toolgym_trainer.modeling.vision import Vision
 from toolgym_trainer.modeling.wrappers import text_modules
 
 Rows = list[int] | slice
@@ -33,6 +41,9 @@ class Network:
         self.vocabulary_size: int = module.get_input_embeddings().num_embeddings
         self.state_width: int = module.get_output_embeddings().in_features
         self.training_batch: Callable[[list[Span], torch.device], Batch] = TreeBatch
+        self.sampling_batch: Callable[[list[Span], torch.device, Store, States | None], Batch] = TreeBatch
+        self.forget_copies: Callable[[], None] = lambda: None  # those that sampling makes of the weights
+        self.softmax = Softmax()
         self.unrounded: set[Module] = set()
         self.blocks = repeated_layers(module)
         self.routers = Routers(self.blocks)
@@ -40,6 +51,11 @@ class Network:
         serve_experts(module)
         if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):
             module.config._attn_implementation = "eager"  # transformers' default leaves the cap out
+        self._own_attention = module.config._attn_implementation
+        self.vision = Vision(module, family, device) if (family := family_of(module.config)) else None
+
+    def layout_of(self, tokens: Sequence[int]) -> ImageLayout | None:
+        return layout_of(tokens, self.vision.family) if self.vision else None
 
     @contextmanager
     def exact(self) -> Iterator[None]:
@@ -101,22 +117,33 @@ class Network:
             yield
 
     def tree_logits(
-        self, batch: Batch, rows: Sequence[int] | Tensor, weights: Mapping[str, Tensor] | None = None
+        self,
+        batch: Batch,
+        rows: Sequence[int] | Tensor,
+        weights: Mapping[str, Tensor] | None = None,
+        spans: Sequence[Span] = (),
     ) -> Tensor:
-        """(rows, vocabulary): the logits after the chosen rows. `weights` stand in for some parameters."""
+        """(rows, vocabulary): the logits after the chosen rows. `weights` stand in for some parameters.
+
+        `spans` are the batch's, if they may hold images. The logits are in the arithmetic's type.
+        """
+        positions = batch.positions
+        if any(span.layout for span in spans):
+            shifts = np.concatenate([_shifts(span.layout, span.positions) for span in spans], 1)
+            positions = self._shifted(positions, shifts[:, None])
         inputs = {
             "input_ids": batch.tokens,
-            "position_ids": batch.positions,
+            "position_ids": positions,
             "use_cache": False,
             "logits_to_keep": torch.as_tensor(rows, device=self.device),
             "tree": batch,
         }
-        with self._attention(ATTENTION), self.autocast():
+        with self._attention(ATTENTION), self.autocast(), self._showing([span.tokens for span in spans]):
             if weights:
                 output = torch.func.functional_call(self.module, dict(weights), (), inputs, tie_weights=False)
             else:
                 output = self.module(**inputs)
-        logits: Tensor = output.logits.squeeze(0).float()
+        logits: Tensor = output.logits.squeeze(0)
         return logits
 
     def reference_logits(self, tokens: Sequence[int], rows: Rows = ALL_ROWS) -> Tensor:
@@ -127,15 +154,39 @@ class Network:
         """`rows` count through the sequences, each as long as the longest. No token sees padding after it."""
         width = max(map(len, sequences))
         padded = [[*each, *[0] * (width - len(each))] for each in sequences]
-        return self.own_pass(rows, input_ids=torch.tensor(padded, device=self.device), use_cache=False)[0]
+        layouts = [*map(self.layout_of, sequences)]
+        return self.own_pass(rows, padded, layouts, [range(width)] * len(padded), use_cache=False)[0]
 
-    def own_pass(self, rows: Rows, **inputs: Any) -> tuple[Tensor, Any]:
-        """Return the chosen rows' logits, and the model's whole output."""
-        with self.autocast(), self.final_states(rows, first=True) as states:
-            output = self.module(**inputs)
+    def own_pass(
+        self,
+        rows: Rows,
+        tokens: list[list[int]],
+        layouts: Sequence[ImageLayout | None],
+        depths: Sequence[Sequence[int]],
+        **inputs: Any,
+    ) -> tuple[Tensor, Any]:
+        """Return the chosen rows' logits, and the model's whole output. `depths` are those of `tokens`."""
+        if any(layouts):
+            shifts = np.stack([*map(_shifts, layouts, depths)], 1)
+            inputs["position_ids"] = self._shifted(torch.tensor(depths, device=self.device), shifts)
+        if self.vision and (name := self.vision.family.token_types) and any(map(has_images, tokens)):
+            types = [[int(isinstance(token, ImageToken)) for token in row] for row in tokens]
+            inputs[name] = torch.tensor(types, device=self.device)
+        with self.autocast(), self.final_states(rows, first=True) as states, self._showing(tokens):
+            output = self.module(input_ids=torch.tensor(tokens, device=self.device), **inputs)
         logits: Tensor = output.logits[0] if len(output.logits) == 1 else output.logits.flatten(0, 1)
         # A model may use the output layer's weight without calling it.
         return (logits if states else logits[rows]).float(), output
+
+    def _showing(self, rows: Sequence[Sequence[int]]) -> AbstractContextManager[None]:
+        if not (self.vision and rows):
+            return nullcontext()
+        tokens = [token for row in rows for token in row]
+        return self.vision.showing(tokens, functools.partial(self._attention, self._own_attention))
+
+    def _shifted(self, depths: Tensor, shifts: NDArray[np.int64]) -> Tensor:
+        """(sequences, tokens) to (3, sequences, tokens), which only a model with M-RoPE has shifts for."""
+        return depths + torch.from_numpy(shifts).to(self.device) if shifts.any() else depths
 
     def _recomputed(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -160,6 +211,10 @@ class Network:
     def autocast(self) -> AbstractContextManager[Any]:
         """A cached copy of a weight would outlive a CUDA graph's capture."""
         return torch.autocast(self.device.type, torch.bfloat16, self.bfloat16, torch.is_grad_enabled())
+
+
+def _shifts(layout: ImageLayout | None, depths: Sequence[int]) -> NDArray[np.int64]:
+    return layout.shifts_at(depths) if layout else np.zeros((3, len(depths)), np.int64)
 
 
 def repeated_layers(module: Any) -> list[Module]:
@@ -199,26 +254,29 @@ class PaddedDecoder:
         self._attends = hasattr(network.module.config.get_text_config(), "num_attention_heads")
         self._cache: dict[str, Any] = {}
         self._mask = torch.empty(0)
+        self._layouts: list[ImageLayout | None] = []
 
     def next_logits(self, sequences: Sequence[Sequence[int] | None]) -> Tensor:
         """(sequences, vocabulary). Each has one token more than in the last call, or is None: it ended."""
         unread = [(each[-1:] if self._cache else each) if each else [0] for each in sequences]
         width, device = max(map(len, unread)), self._network.device
-        tokens = torch.tensor([[*[0] * (width - len(each)), *each] for each in unread], device=device)
+        tokens = [[*[0] * (width - len(each)), *each] for each in unread]
+        depths = [[max(len(each or ()) + back, 0) for back in range(-width, 0)] for each in sequences]
+        self._layouts = self._layouts or [self._network.layout_of(each or ()) for each in sequences]
         mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in unread], device=device)
         self._mask = torch.cat([self._mask, mask], 1) if self._cache else mask
-        inputs: dict[str, Any] = {"input_ids": tokens, "use_cache": True, **self._cache}
+        inputs: dict[str, Any] = {"use_cache": True, **self._cache}
         if len(sequences) > 1:
             inputs["attention_mask"] = self._mask if self._attends else mask
             if self._takes_positions:
-                lengths = torch.tensor([[len(each or ())] for each in sequences], device=device)
-                inputs["position_ids"] = (lengths + torch.arange(-width, 0, device=device)).clamp(min=0)
-        logits, output = self._network.own_pass(slice(width - 1, None, width), **inputs)
+                inputs["position_ids"] = torch.tensor(depths, device=device)
+        last = slice(width - 1, None, width)
+        logits, output = self._network.own_pass(last, tokens, self._layouts, depths, **inputs)
         self._cache = dict([(name, output[name]) for name in _CACHE_NAMES if name in output][:1])
-        self.tokens_computed += tokens.numel()
+        self.tokens_computed += len(tokens) * width
         return logits
 
 
 def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
     """The one meaning of a logprob, for sampler and learner alike. Greedy sampling reports plain ones."""
-    return (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
+    return tempered(logits, temperature).log_softmax(-1)

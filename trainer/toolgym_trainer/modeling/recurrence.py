@@ -25,6 +25,7 @@ class States(Protocol):
 
     reads: Mapping[int, int]
     writes: Mapping[int, int]
+    tables: list[Tensor]
 
     def table(self, layer: int, like: Tensor | None = None) -> Tensor | None:
         """A layer has no table until it is given a batch of states to be `like`."""

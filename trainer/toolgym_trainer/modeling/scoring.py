@@ -9,10 +9,19 @@ import torch
 from torch import Tensor
 
 from toolgym.errors import InputError
+from toolgym_agent.image_tokens import (
+    ImageToken,
+    NoVisionError,
+    content_keys,
+    has_images,
+    require_whole_images,
+)
 from toolgym_agent.sampling import Routing
 from toolgym_trainer.interface import Alternatives, Datum
+from toolgym_trainer.modeling.image_layout import ImageLayout
 from toolgym_trainer.modeling.logits import ChunkedHead, Indices, target_scores
 from toolgym_trainer.modeling.network import Network, tempered_logprobs
+from toolgym_trainer.modeling.pretrained import Pretrained
 from toolgym_trainer.modeling.routing import RoutingShape
 from toolgym_trainer.modeling.tree import Slots, Span, common_length
 
@@ -55,12 +64,12 @@ def tree_logprobs(
     network: Network, head: ChunkedHead | None, data: Sequence[Datum], objective: Objective
 ) -> Scores:
     """Return the targets' logprobs. A prefix shared with the previous sequence is computed once."""
-    spans, paths, routings = _tree(data)
+    spans, paths, routings = _tree(data, network.layout_of)
     scored = [path[np.asarray(datum.positions) - 1] for datum, path in zip(data, paths, strict=True)]
     rows, places = np.unique(np.concatenate(scored), return_inverse=True)
     batch = network.training_batch(spans, network.device)
     network.routers.replay(routings, network.device)
-    run = functools.partial(network.tree_logits, batch, torch.from_numpy(rows))
+    run = functools.partial(network.tree_logits, batch, torch.from_numpy(rows), spans=spans)
     scores = _score(network, head, run, places, data, objective)
     return replace(scores, overruled=network.routers.overruled(rows[places]))
 
@@ -91,7 +100,7 @@ def _score(
         with network.ending_in(lambda states: head.target_scores(states, places, targets, temperature)):
             scores = run()
     else:
-        scores = target_scores(run(), places, targets, temperature)
+        scores = target_scores(run(), places, targets, temperature, network.softmax)
     return Scores(scores[:, 0], scores[:, 1], places.tolist(), found[0] if found else None)
 
 
@@ -115,14 +124,16 @@ def _with_alternatives(
     return logprobs, Alternatives(tokens.cpu().numpy(), theirs.cpu().numpy())
 
 
-def check_prompt(prompt: Sequence[int], max_tokens: int, vocabulary_size: int, context: int) -> None:
-    check_tokens(prompt, "the prompt", vocabulary_size, context)
+def check_prompt(prompt: Sequence[int], max_tokens: int, model: Pretrained, context: int) -> None:
+    check_tokens(prompt, "the prompt", model, context)
     if len(prompt) + max_tokens > context:
         raise InputError(f"{len(prompt)} prompt tokens and {max_tokens} more exceed the context of {context}")
 
 
-def check_datum(datum: Datum, name: str, inputs: Collection[str], vocabulary_size: int, context: int) -> None:
-    check_tokens(datum.tokens, name, vocabulary_size, context)
+def check_datum(datum: Datum, name: str, inputs: Collection[str], model: Pretrained) -> None:
+    check_tokens(datum.tokens, name, model, model.context_length)
+    _require_images_of_placeholders(datum, name, model)
+    vocabulary_size = model.vocabulary_size
     last = len(datum.tokens) - (datum.targets is None)
     if not all(1 <= position <= last for position in datum.positions):
         raise InputError(f"{name}: positions must lie between 1 and {last}")
@@ -150,14 +161,35 @@ def check_routing(routing: Routing | None, name: str, shape: RoutingShape | None
         raise InputError(f"{name}: routing names an expert outside the model's {shape.experts}")
 
 
-def check_tokens(tokens: Sequence[int], name: str, vocabulary_size: int, context: int) -> None:
+def check_tokens(tokens: Sequence[int], name: str, model: Pretrained, context: int) -> None:
     if not 0 < len(tokens) <= context:
         raise InputError(f"{name} has {len(tokens)} tokens, and the model takes 1 to {context}")
-    if min(tokens) < 0 or max(tokens) >= vocabulary_size:
-        raise InputError(f"{name} has a token outside the vocabulary of {vocabulary_size}")
+    if min(tokens) < 0 or max(tokens) >= model.vocabulary_size:
+        raise InputError(f"{name} has a token outside the vocabulary of {model.vocabulary_size}")
+    if has_images(tokens):
+        if model.why_no_images:
+            raise NoVisionError(f"{name} has an image, which the model cannot read: {model.why_no_images}")
+        require_whole_images(tokens, name)
 
 
-def _tree(data: Sequence[Datum]) -> tuple[list[Span], list[Slots], list[tuple[Routing | None, int]]]:
+def _require_images_of_placeholders(datum: Datum, name: str, model: Pretrained) -> None:
+    """A model may sample a placeholder. Anywhere else, a run of plain ones is an image that was lost."""
+    if model.placeholder is None or model.placeholder not in datum.tokens:
+        return
+    tokens = enumerate(datum.tokens)
+    plain = {
+        place for place, each in tokens if each == model.placeholder and not isinstance(each, ImageToken)
+    }
+    if any(place + 1 in plain for place in plain.difference(datum.positions)):
+        raise InputError(
+            f"{name} has an image's placeholders as plain ids, as a saved episode does. Render its messages "
+            "again, and keep the tokens in lists"
+        )
+
+
+def _tree(
+    data: Sequence[Datum], layout_of: Callable[[list[int]], ImageLayout | None] = lambda tokens: None
+) -> tuple[list[Span], list[Slots], list[tuple[Routing | None, int]]]:
     spans, paths, routings, size = [], [], [], 0
     previous = path = np.empty(0, np.int64)
     for datum in data:
@@ -167,7 +199,7 @@ def _tree(data: Sequence[Datum]) -> tuple[list[Span], list[Slots], list[tuple[Ro
         new = tokens[shared:]
         path = np.concatenate([path[:shared], np.arange(size, size + len(new))])
         if new:
-            spans.append(Span(new, path))
+            spans.append(Span(new, path, layout=layout_of(tokens)))
             routings.append((None if datum.routing is None else datum.routing[shared:], len(new)))
         paths.append(path)
         size, previous = size + len(new), current
@@ -175,20 +207,23 @@ def _tree(data: Sequence[Datum]) -> tuple[list[Span], list[Slots], list[tuple[Ro
 
 
 def prefix_keys(datum: Datum) -> list[int]:
-    """Return a number for each token that is read. Data share a token only if they route it alike too."""
-    tokens = tokens_read(datum)
+    """Return a number for each token that is read. To share it, data need the same image and routing too."""
+    tokens = content_keys(tokens_read(datum))
     if datum.routing is None or not len(datum.routing):
         return tokens
     chosen = np.sort(datum.routing[: len(tokens)])
     multipliers = np.random.default_rng(0).integers(2**31, size=chosen.shape[1:])
     keys = np.array(tokens, np.int64)
-    keys[: len(chosen)] |= (np.einsum("tlc,lc->t", chosen, multipliers) + 1) << 32
+    keys[: len(chosen)] ^= (np.einsum("tlc,lc->t", chosen, multipliers) + 1) << 32
     return list(keys.tolist())
 
 
 def tokens_read(datum: Datum) -> list[int]:
-    """Tokens from the last scored position on cannot change any score."""
-    return list(datum.tokens[: max(datum.positions)])
+    """Tokens from the last scored position on cannot change any score, but for the rest of an image."""
+    end = max(datum.positions)
+    while end < len(datum.tokens) and isinstance(token := datum.tokens[end], ImageToken) and token.row:
+        end += 1
+    return list(datum.tokens[:end])
 
 
 def _targets(datum: Datum) -> list[int]:

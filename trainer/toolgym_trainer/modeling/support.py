@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from toolgym.arguments import Count, Flag, checked
-from toolgym.errors import describe
+from toolgym.errors import InputError, describe
 from toolgym_trainer.modeling.experts import holds_experts
 from toolgym_trainer.modeling.logits import LogitTransform, find_logit_transform
 from toolgym_trainer.modeling.network import Network, PaddedDecoder
+from toolgym_trainer.modeling.pretrained import read_config
+from toolgym_trainer.modeling.processors import why_no_images
 from toolgym_trainer.modeling.routing import RoutingShape
 from toolgym_trainer.modeling.tree import AttentionShape, Span, TreeBatch
 
@@ -36,6 +38,13 @@ class Options:
     micro_batch_tokens: Count | None
     activation_checkpointing: Flag
     float32_logits: Flag = False
+    train_vision: Flag = False
+
+    def check_vision(self, model: str, has_adapter: bool) -> None:
+        if self.train_vision and has_adapter:
+            raise InputError("train_vision needs full weights, since no adapter is put on a vision tower")
+        if self.train_vision and (why := why_no_images(read_config(model))):
+            raise InputError(f"train_vision does not apply to {model}: {why}")
 
     def bfloat16_on(self, device: torch.device) -> bool:
         if self.bfloat16 is None:
@@ -65,7 +74,7 @@ class Support:
     Attributes:
         obstacle: Why prefix trees do not serve the model, or None if they do.
         state_values: The size of one sequence's recurrent states.
-        is_plain_attention: It has no recurrence, soft cap or sink, which only `TreeBatch` computes.
+        adjusts_scores: Its attention has a soft cap or sinks, which only `TreeBatch` computes.
         logit_transform: Chunks of logits need it.
         padded_up_to: With an obstacle, the longest sequence that may share a padded batch.
         routing: The shape of a mixture's choices of experts, if they can be recorded.
@@ -76,10 +85,14 @@ class Support:
     attention_shapes: frozenset[AttentionShape] = frozenset()
     logit_transform: LogitTransform | None = None
     state_values: int = 0
-    is_plain_attention: bool = False
+    adjusts_scores: bool = False
     padded_up_to: int | None = None
     has_experts: bool = False
     routing: RoutingShape | None = None
+
+    @property
+    def is_plain_attention(self) -> bool:
+        return not (self.obstacle or self.state_values or self.adjusts_scores)
 
 
 @torch.no_grad()
@@ -147,8 +160,7 @@ def _trial(network: Network, windowed: bool) -> Support:
     if not _agree(fast, reference):
         return Support("its results differed in a trial run")
     state_values = sum(batch.recurrence.state_sizes)
-    is_plain = not state_values and not batch.adjusts_scores
-    return Support(None, sum(sizes), frozenset(batch.shapes_seen), None, state_values, is_plain)
+    return Support(None, sum(sizes), frozenset(batch.shapes_seen), None, state_values, batch.adjusts_scores)
 
 
 def _longest_padded(network: Network) -> int:

@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from toolgym_trainer.modeling.image_layout import ImageLayout
 from toolgym_trainer.modeling.recurrence import ROOT, Recurrence, States
 
 ATTENTION = "toolgym_tree"
@@ -41,11 +42,13 @@ class Span:
     """New tokens in a row. `path` holds the slots from the root down, and ends with theirs.
 
     Spans of different `owner`s never share a block, since no mask keeps a NaN out.
+    `layout` is that of its whole sequence.
     """
 
     tokens: Sequence[int]
     path: Slots
     owner: int = 0
+    layout: ImageLayout | None = None
 
     @property
     def positions(self) -> range:
@@ -101,12 +104,19 @@ class TreeBatch:
         self.layers_seen = 0
         self.shapes_seen: set[AttentionShape] = set()
         self._store = store
-        self._blocks = _pack(spans, _COST_OF_A_BLOCK.get(device.type, _COST_OF_A_KERNEL_LAUNCH))
-        self._slots = [
-            np.unique(np.concatenate([span.path for span in block.spans])) for block in self._blocks
-        ]
-        self._fetch = torch.from_numpy(np.concatenate(self._slots)).to(device)
         self._masks: dict[tuple[int | None, torch.dtype], list[Tensor]] = {}
+
+    @functools.cached_property
+    def _blocks(self) -> list[_Block]:
+        return _pack(self._spans, _COST_OF_A_BLOCK.get(self.tokens.device.type, _COST_OF_A_KERNEL_LAUNCH))
+
+    @functools.cached_property
+    def _slots(self) -> list[Slots]:
+        return [np.unique(np.concatenate([span.path for span in block.spans])) for block in self._blocks]
+
+    @functools.cached_property
+    def _fetch(self) -> Tensor:
+        return torch.from_numpy(np.concatenate(self._slots)).to(self.tokens.device)
 
     @functools.cached_property
     def recurrence(self) -> Recurrence:
@@ -124,27 +134,45 @@ class TreeBatch:
         sinks: Tensor | None = None,
     ) -> Tensor:
         self.shapes_seen.add((*((each.shape[1], each.shape[3]) for each in (query, key, value)), window))
-        key, value = key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1)
-        if self._store:
-            key, value = self._store(self.layers_seen, key, value)
+        key, value = self.stored(key[0].transpose(0, 1).to(value.dtype), value[0].transpose(0, 1))
+        if softcap is None and sinks is None:
+            return self.attend_to_slots(query, key, value, scale, window)
+        self.adjusts_scores = True
+        attention = functools.partial(_adjusted_attention, scale=scale, softcap=softcap, sinks=sinks)
+        if torch.is_grad_enabled():  # or every score would be kept for the backward pass
+            attention = functools.partial(checkpoint, attention, use_reentrant=False)
+        return self._by_block(attention, query, key, value, window)
+
+    def stored(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """From the next layer's (rows, heads, width) keys and values to those of every slot."""
         self.layers_seen += 1
+        return self._store(self.layers_seen - 1, key, value) if self._store else (key, value)
+
+    def attend_to_slots(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """`keys` and `values` are (slots, heads, width)."""
+        shares_heads = query.device.type in _SHARES_KEY_HEADS
+        attention = functools.partial(scaled_dot_product_attention, scale=scale, enable_gqa=shares_heads)
+        return self._by_block(attention, query, keys, values, window)
+
+    def _by_block(
+        self, attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, window: int | None
+    ) -> Tensor:
         sizes = [len(slots) for slots in self._slots]
-        fetched = [each.index_select(0, self._fetch) for each in (key, value)]
-        if not (shares_heads := query.device.type in _SHARES_KEY_HEADS):
+        dtype = torch.float32 if value.is_cpu else value.dtype  # a CPU's kernels are slower in bfloat16
+        tables = (key, value) if self._store else (key.to(dtype), value.to(dtype))
+        fetched = [each.index_select(0, self._fetch).to(dtype) for each in tables]
+        if query.device.type not in _SHARES_KEY_HEADS:
             fetched = [each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in fetched]
         keys, values = (each.transpose(0, 1)[None].split(sizes, 2) for each in fetched)
-        queries = query.to(value.dtype).split([block.queries for block in self._blocks], 2)
-        attention = functools.partial(scaled_dot_product_attention, scale=scale, enable_gqa=shares_heads)
-        if softcap is not None or sinks is not None:
-            self.adjusts_scores = True
-            attention = functools.partial(_adjusted_attention, scale=scale, softcap=softcap, sinks=sinks)
-            if torch.is_grad_enabled():  # or every score would be kept for the backward pass
-                attention = functools.partial(checkpoint, attention, use_reentrant=False)
-        outputs = [
-            attention(*inputs).transpose(1, 2)
-            for inputs in zip(queries, keys, values, self._masks_for(window, value.dtype), strict=True)
-        ]
-        return torch.cat(outputs, 1)
+        queries = query.to(dtype).split([block.queries for block in self._blocks], 2)
+        with torch.autocast("cpu", enabled=False):
+            outputs = [
+                attention(*inputs).transpose(1, 2)
+                for inputs in zip(queries, keys, values, self._masks_for(window, dtype), strict=True)
+            ]
+        return torch.cat(outputs, 1).to(value.dtype)
 
     def _masks_for(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
         if (window, dtype) not in self._masks:
@@ -207,19 +235,25 @@ def _pack(spans: Sequence[Span], block_cost: int) -> list[_Block]:
 
 def _shortened(spans: Sequence[Span]) -> Iterator[Span]:
     for span in spans:
-        for start in range(0, len(span.tokens), _MAX_SPAN):
-            tokens = span.tokens[start : start + _MAX_SPAN]
-            yield Span(tokens, span.path[: span.positions[start] + len(tokens)], span.owner)
+        start, depths = 0, span.positions
+        while start < len(depths):
+            end = min(start + _MAX_SPAN, len(depths))
+            if span.layout:  # tokens that see each other stay together
+                end += int(span.layout.ahead_at([depths[end - 1]])[0])
+            yield Span(span.tokens[start:end], span.path[: depths.start + end], span.owner, span.layout)
+            start = end
 
 
 def _visible(spans: Sequence[Span], slots: Slots, window: int | None) -> NDArray[np.bool_]:
-    """(queries, keys): whether a key is the query itself or an ancestor within the window."""
+    """(queries, keys): whether a key is within the window, and the query, an ancestor or in its image."""
     rows = []
     for span in spans:
         depth = np.full(len(slots), len(span.path))  # past every query, for the keys of other branches
         depth[np.searchsorted(slots, span.path)] = np.arange(len(span.path))
         distance = np.asarray(span.positions)[:, None] - depth
-        rows.append((distance >= 0) & (distance < (window or len(span.path))))
+        looks_ahead = span.layout and (window or not span.layout.only_in_windows)
+        ahead = span.layout.ahead_at(span.positions)[:, None] if span.layout and looks_ahead else 0
+        rows.append((distance >= -ahead) & (distance < (window or len(span.path))))
     return np.concatenate(rows)
 
 

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from toolgym_agent import Trajectory, load_episodes, score
+from toolgym_agent import Trajectory, score
+from toolgym_agent.storage import load_without_images
 from toolgym_trainer.reporting.metrics import eval_rewards
 from toolgym_trainer.reporting.monitor import Monitor
 from toolgym_trainer.rollout.tasks import TaskPlan
@@ -59,7 +60,7 @@ class Evaluator:
         is_new, found, loss = False, {}, None
         for name, count in self.plan.eval_episodes.items():
             if (path := self.folder.episodes("eval", step, name)).exists():
-                found[name] = load_episodes(path)
+                found[name] = load_without_images(path)
             elif not (is_past and name):
                 self.monitor.on_phase("testing", count)
                 is_new, found[name] = True, await self.play(name)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolgym import InputError
-from toolgym_agent import Trajectory, load_episodes
+from toolgym_agent import Trajectory
+from toolgym_agent.storage import load_without_images
 from toolgym_trainer.config.recipe import Recipe
 from toolgym_trainer.reporting.alerts import Alert, Alerts
 from toolgym_trainer.reporting.evaluation import Evaluation, Evaluator
@@ -133,5 +134,5 @@ class Recorder:
         folder = self.folder
         alerts = Alerts(folder.metrics(), folder.warnings(), self.recipe.algorithm.compares_within_groups)
         with suppress(InputError):  # old episodes may have been deleted, to save room
-            alerts.recall(lambda step: load_episodes(folder.episodes("step", step)))
+            alerts.recall(lambda step: load_without_images(folder.episodes("step", step)))
         return alerts

@@ -7,6 +7,8 @@ from typing import Any
 from toolgym import Task
 from toolgym.chat.calls import ToolCall, read_calls, split_calls
 from toolgym.chat.messages import Message, ToolSchema, content_text, is_message, join_text_parts
+from toolgym.data.images import with_row_images
+from toolgym.data.sources import Rows
 from toolgym.data.task import unpacked
 from toolgym.errors import InputError
 from toolgym.tools.rows import listed
@@ -21,8 +23,15 @@ _ROLES = {
 }
 
 
-def read_conversation(row: Task, index: int) -> Trajectory:
-    messages = [_message(each, row.origin) for each in _turns(row)]
+def read_conversation(row: Task, index: int, rows: Rows | None = None) -> Trajectory:
+    """The paths of its images start at the folder of `rows`."""
+    messages = with_row_images([_message(each, row.origin) for each in _turns(row)], row, rows)
+    for message in messages:
+        if not is_message(message):
+            raise InputError(
+                f"{row.origin}: a message from {message['role']!r} has no known role, "
+                "or content that is neither text nor images"
+            )
     if isinstance(system := row.get("system"), str) and system.strip() and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     return demonstration(index, messages, _tools(row), row.origin)
@@ -108,13 +117,15 @@ def _message(turn: Any, origin: str) -> Message:
         message |= {"content": "", "tool_calls": _calls(unpacked(content), origin)}
     elif "function_call" in message:  # OpenAI's older form
         message["tool_calls"] = _calls(unpacked(message.pop("function_call")), origin)
-    elif message["role"] == "tool" and not isinstance(message["content"], str):
+    elif message["role"] == "tool" and not (isinstance(message["content"], str) or _has_image(content)):
         message["content"] = json.dumps(content, ensure_ascii=False)
-    if not is_message(message):
-        raise InputError(
-            f"{origin}: a message from {speaker!r} has no known role, or content that is not text"
-        )
     return message
+
+
+def _has_image(content: object) -> bool:
+    """A tool's result may be any JSON, such as a search's hits, each with its type and its link."""
+    parts = (part for part in content if isinstance(part, Mapping)) if isinstance(content, list) else ()
+    return any(part.get("type") in ("image", "image_url") and not part.get("url") for part in parts)
 
 
 def _calls(value: Any, origin: str) -> list[dict[str, Any]]:

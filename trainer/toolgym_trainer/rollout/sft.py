@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from pathlib import Path
 from typing import TypeVar
 
-from toolgym.chat.messages import Message, content_text, is_message, message_text, transcript
+from toolgym.chat.messages import Message, content_text, image_urls, is_message, message_text, transcript
 from toolgym.data.fields import first_readable
 from toolgym.data.load import load_rows
-from toolgym.data.sources import too_many_bad, warn_of_bad_rows
+from toolgym.data.sources import Rows, too_many_bad, warn_of_bad_rows
 from toolgym.errors import InputError
 from toolgym_agent import Branch, Renderer, Sample, Trajectory, load_episodes
 from toolgym_agent.failures import refuse_rows
+from toolgym_agent.image_tokens import NoVisionError
 from toolgym_agent.rendering.conversation import with_tagged_thought
 from toolgym_agent.sampling import derive_seed
 from toolgym_agent.storage import holds_episodes
@@ -40,7 +41,7 @@ def read_demonstrations(pattern: str, min_reward: float | None, eval_questions: 
             count += len(episodes := load_episodes(source))
             kept += _whole(episodes, pattern, min_reward)
         else:
-            kept += _usable([*enumerate(rows)], lambda pair: read_conversation(pair[1], pair[0]), str(source))
+            kept += _conversations(rows, str(source))
     if not kept:
         raise InputError(
             f"none of the {count} episodes in {pattern} is whole and has algorithm.min_reward, {min_reward}"
@@ -81,11 +82,17 @@ async def mean_loss(model: Scorer, episodes: Sequence[Trajectory]) -> float:
     return -sum(map(sum, logprobs)) / sum(map(len, logprobs))
 
 
+def _conversations(rows: Rows, name: str) -> list[Trajectory]:
+    return _usable(range(len(rows)), lambda index: read_conversation(rows[index], index, rows), name)
+
+
 def _usable(items: Sequence[T], read: Callable[[T], Trajectory], name: str) -> list[Trajectory]:
     episodes, faults = [], {}
     for index, item in enumerate(items):
         try:
             episodes.append(read(item))
+        except NoVisionError:
+            raise
         except InputError as error:
             faults[index] = str(error)
     if too_many_bad(len(faults), len(items)):
@@ -152,10 +159,16 @@ def in_tokens(episode: Trajectory, renderer: Renderer, context_length: int) -> T
 
 
 def _in_tokens(episode: Trajectory, renderer: Renderer) -> Trajectory:
-    """Keep the sampled tokens if they are this model's and the text is unedited. Otherwise tokenise it."""
+    """Keep the sampled tokens if they are this model's and the text is unedited. Otherwise tokenise it.
+
+    Saved ids do not say which image they stood for, or how it was prepared.
+    """
+    if has_images := bool(image_urls(episode.messages)):
+        renderer.require_images()
     prompt = renderer.prompt(episode.messages[: episode.opening], episode.tools)
     if (
         episode.branches
+        and not has_images
         and episode.branches[0].tokens[: len(prompt)] == prompt
         and _tokens_say(episode, renderer)
     ):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from toolgym.checks.subject import chat_env, play, solving, total
 from toolgym.errors import InputError, describe
 from toolgym_agent import Renderer, Trajectory
+from toolgym_agent.image_tokens import NoVisionError
 from toolgym_agent.sampling import derive_seed
 from toolgym_trainer.config.recipe import Recipe
 from toolgym_trainer.rollout.buffer import Batch
@@ -63,6 +64,8 @@ class Solutions:
                 continue
             try:
                 episode = self._play(draw)
+            except NoVisionError:
+                raise
             except Exception as error:
                 cause = f"task {draw.index} gives no demonstration: {describe(error)}"
                 if (failures := failures + 1) == _MOST_FAILURES_IN_A_ROW:

@@ -280,7 +280,7 @@ def _keys(env: ChatEnv, earlier: Sequence[SkippedRow]) -> tuple[list[int] | None
     keys, faults = [], {}
     for row in range(env.num_tasks):
         try:
-            keys.append(row_key(env.task_at(row)))
+            keys.append(row_key(env.task_at(row), env))
         except BadRowError as error:
             keys.append(row_key(Task({"row": row, "fault": str(error)})))
             faults[row] = str(error)
@@ -292,8 +292,9 @@ def _keys(env: ChatEnv, earlier: Sequence[SkippedRow]) -> tuple[list[int] | None
     return keys, faults
 
 
-def row_key(task: Task) -> int:
-    """Rows that ask and answer the same are one task, whatever their ids."""
+def row_key(task: Task, env: ChatEnv | None = None) -> int:
+    """Rows that show, ask and answer the same are one task, whatever their ids. `env` finds its images."""
     prompt = task.get("question") or task.get("prompt")
     text = repr((prompt, task["answer"])) if prompt and "answer" in task else _ADDRESS.sub("", repr(task))
+    text += env.images_key(task) if env else ""
     return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:12])

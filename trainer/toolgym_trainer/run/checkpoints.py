@@ -16,6 +16,7 @@ from toolgym_trainer.system.process import require_train_extra
 FORMAT = 1
 OPTIMIZER_FILE = "optimizer.state"  # vLLM would read any file named .safetensors as part of the model
 VALUE_HEAD_FILE = "value_head.pt"
+STATE_FILE = "toolgym.json"
 _PROGRESS_FILE = "progress.json"
 _STEP_NAME = re.compile(r"(?:step|eval)-(\d+)(?:\.jsonl)?")
 

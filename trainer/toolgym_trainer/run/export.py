@@ -52,7 +52,8 @@ def export(
         raise InputError(f"this adapter's base is the adapter {base}, which peft cannot load: add --merge")
     pretrained = inspect_model(name)
     require_trainable(name)
-    renderer = pretrained.renderer(_template_kwargs(checkpoint, Path(source).expanduser()))
+    settings = _run_settings(checkpoint, Path(source).expanduser())
+    renderer = pretrained.renderer(settings.get("template_kwargs"))
     pretrained.tokenizer.chat_template = renderer.exported_template()
     with files.atomically(out) as folder, saving(out):
         folder.mkdir()
@@ -65,17 +66,17 @@ def export(
             module = load_module(name, precision).to(precision)
             module.generation_config.eos_token_id = sorted(renderer.end_tokens)
             module.save_pretrained(folder)
-        pretrained.save(folder)
+        pretrained.save(folder, settings.get("image_kwargs"))
         files.make_readable(folder)
     return checkpoint
 
 
-def _template_kwargs(checkpoint: Path, source: Path) -> dict[str, Any]:
+def _run_settings(checkpoint: Path, source: Path) -> dict[str, Any]:
     """Return those of the run that `source` is, or that holds `checkpoint`."""
     holders = (each.parent for each in checkpoint.absolute().parents if each.name == "checkpoints")
     run = next((run for run in map(RunFolder, (source, *holders)) if run.config.is_file()), None)
     is_run = run and not (run.path / "config.json").is_file()
-    return dict(run.settings().get("template_kwargs") or {}) if run and is_run else {}
+    return dict(run.settings()) if run and is_run else {}
 
 
 def _find_checkpoint(source: Path, best: bool) -> Path:

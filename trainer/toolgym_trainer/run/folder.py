@@ -19,8 +19,9 @@ import filelock
 
 from toolgym.errors import InputError, describe
 from toolgym.lookup import folders_of_modules
-from toolgym_agent import Trajectory, load_episodes, score
-from toolgym_agent.storage import write_episodes
+from toolgym_agent import Trajectory, score
+from toolgym_agent.storage import load_without_images, write_episodes
+from toolgym_agent.stored_images import copy_images
 from toolgym_trainer.config.parsing import dump_yaml, parse_yaml
 from toolgym_trainer.config.recipe import Recipe, load_recipe
 from toolgym_trainer.run.changes import COURSE, SCORING, changes_between, is_within
@@ -141,7 +142,8 @@ class RunFolder:
         evaluations = (path for number, path in self._evaluations() if number <= step)
         shutil.copytree(checkpoint := self.checkpoints.path(step), self._within(target, checkpoint))
         for path in filter(Path.exists, (self._skipped, *evaluations)):
-            shutil.copy(path, self._within(target, path))
+            shutil.copy(path, copy := self._within(target, path))
+            copy_images(path, copy)
         for path in filter(Path.exists, (self._metrics, self._warnings, self._changes)):
             write_records(target / path.name, [each for each in read_records(path) if each["step"] <= step])
 
@@ -243,7 +245,7 @@ class RunFolder:
         with files.writing(aside):
             aside.mkdir(parents=True)
             for path in paths:
-                path.rename(self._within(aside, path))
+                copy_images(path, path.rename(self._within(aside, path)))
         return aside
 
     def _within(self, other: Path, path: Path) -> Path:
@@ -284,7 +286,7 @@ class RunFolder:
             start = (
                 -json.loads(loss.read_bytes())
                 if loss.exists()
-                else score(load_episodes(self.episodes("eval", 0))).mean
+                else score(load_without_images(self.episodes("eval", 0))).mean
             )
         if rescored or start <= (self.checkpoints.eval_reward(step) or 0.0):
             return step, str(self.checkpoints.path(step))
@@ -293,10 +295,10 @@ class RunFolder:
 
     def save_episodes(self, kind: str, step: int, episodes: Iterable[Trajectory], eval_set: str = "") -> None:
         with (
-            files.atomically(self.episodes(kind, step, eval_set)) as unfinished,
+            files.atomically(path := self.episodes(kind, step, eval_set)) as unfinished,
             unfinished.open("w", encoding="utf-8") as file,
         ):
-            write_episodes(file, episodes)
+            write_episodes(file, episodes, path)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         with files.writing(self._metrics):

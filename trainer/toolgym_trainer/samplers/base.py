@@ -20,9 +20,11 @@ class TrainingSampler:
     Attributes:
         context_length: The most tokens in one sequence. Lower it in the constructor or in `start`.
         description: Added to the line that says what a run runs on.
+        takes_images: Whether the run's tasks are known to show images. It is set before `prepare`.
     """
 
     description = ""
+    takes_images = False
 
     def __init__(self, recipe: Recipe, context_length: int) -> None:
         self.recipe = recipe

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 from toolgym.errors import require_extra
@@ -23,11 +24,14 @@ _WATCHER = "trap '' INT TERM; read _; kill -KILL 0"  # it ends its process group
 def keep_freed_memory() -> None:
     """glibc would return each micro-batch's activations to the system, and fault every page in again.
 
-    It cannot be undone, so it is only for a process that toolgym started.
+    The largest tensors are still mapped anew, so torch is asked for huge pages, which it does if it has
+    allocated nothing yet. Neither can be undone, so this is only for a process that toolgym started.
     """
     if platform.libc_ver()[0] == "glibc":
         for option, size in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, size)
+        if Path("/sys/kernel/mm/transparent_hugepage").exists():
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 @contextmanager

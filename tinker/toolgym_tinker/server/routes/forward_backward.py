@@ -16,8 +16,9 @@ from tinker.proto import tinker_public_pb2 as proto
 from toolgym.errors import InputError, require_choice
 from toolgym_agent.serving.http import read_body
 from toolgym_tinker.server import limits, wire
+from toolgym_tinker.server.prompts import Prompts
 from toolgym_tinker.server.routes.training import queue_call
-from toolgym_tinker.server.service import TheService
+from toolgym_tinker.server.service import Service, TheService
 from toolgym_trainer import Datum, LossOutput, Model
 from toolgym_trainer.algorithms.losses import LOSSES, bind_loss
 
@@ -36,12 +37,12 @@ async def forward_backward(request: Request, service: TheService) -> Any:
         raise InputError(
             "the body is not a protobuf ForwardBackwardRequest; the SDK must be 0.25 or newer"
         ) from None
-    return queue_call(service, request, body, lambda run: _compute(run.model, body, service.stand_in))
+    return queue_call(service, request, body, lambda run: _compute(run.model, body, service))
 
 
-async def _compute(model: Model, request: proto.ForwardBackwardRequest, stand_in: bool) -> bytes:
-    loss, settings = _choose_loss(request, stand_in)
-    data, shapes = await asyncio.to_thread(_read_data, request, bind_loss(loss, settings)[1])
+async def _compute(model: Model, request: proto.ForwardBackwardRequest, service: Service) -> bytes:
+    loss, settings = _choose_loss(request, service.stand_in)
+    data, shapes = await asyncio.to_thread(_read_data, request, bind_loss(loss, settings)[1], service.prompts)
     if request.forward_only:
         logprobs = await model.forward(data)
         output = LossOutput(await asyncio.to_thread(_loss_of, data, logprobs, loss, settings), logprobs)
@@ -90,12 +91,12 @@ def _announce_unused(name: str) -> None:
 
 
 def _read_data(
-    request: proto.ForwardBackwardRequest, inputs: Mapping[str, bool]
+    request: proto.ForwardBackwardRequest, inputs: Mapping[str, bool], prompts: Prompts
 ) -> tuple[list[Datum], list[tuple[int, ...]]]:
     data, shapes, scores = [], [], 0
     for number, message in enumerate(request.data):
         try:
-            datum, shape = _read_datum(message, inputs)
+            datum, shape = _read_datum(message, inputs, prompts)
         except InputError as error:
             raise InputError(f"datum {number}: {error}") from None
         scores = limits.require_at_most("scores in one request", scores + math.prod(shape), limits.SCORES)
@@ -104,9 +105,11 @@ def _read_data(
     return data, shapes
 
 
-def _read_datum(message: proto.Datum, names: Mapping[str, bool]) -> tuple[Datum, tuple[int, ...]]:
+def _read_datum(
+    message: proto.Datum, names: Mapping[str, bool], prompts: Prompts
+) -> tuple[Datum, tuple[int, ...]]:
     """Return a datum and its targets' shape. Targets arrive shifted: row `i` follows token `i`."""
-    tokens, given = wire.read_tokens(message.model_input), message.loss_fn_inputs
+    tokens, given = prompts.tokens([*map(wire.read_chunk, message.model_input)]), message.loss_fn_inputs
     if clips := [name for name in given if name.startswith("clip_")]:
         raise InputError(f"{min(clips)} belongs in loss_fn_config")
     needed = ["target_tokens", *(name for name in names if names[name] and name != "weights")]

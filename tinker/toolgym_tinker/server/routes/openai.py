@@ -1,5 +1,6 @@
 """OpenAI's and Anthropic's routes, where `model` is a checkpoint's path or the base model's name."""
 
+import asyncio
 import dataclasses
 from collections.abc import Collection
 
@@ -36,7 +37,7 @@ def _list_models(request: Request) -> dict[str, int]:
 
 async def _answer_chat(request: Request, body: ChatRequest) -> Answer:
     service = service_of(request)
-    renderer, tools, prompt = service.renderer, body.offered_tools(), _prompt(service, body)
+    renderer, tools, prompt = service.prompts.renderer, body.offered_tools(), await _prompt(service, body)
     if len(prompt) >= service.pretrained.context_length:
         raise TooLongError(service.pretrained.context_length, len(prompt))
     samples = await _sample(request, service, body, prompt, renderer.end_tokens)
@@ -49,12 +50,16 @@ async def _answer_chat(request: Request, body: ChatRequest) -> Answer:
 
 
 async def _count_chat(request: Request, body: ChatRequest) -> int:
-    return len(_prompt(service_of(request), body))
+    return len(await _prompt(service_of(request), body))
 
 
-def _prompt(service: Service, body: ChatRequest) -> list[int]:
+async def _prompt(service: Service, body: ChatRequest) -> list[int]:
     body.require_room(service.pretrained.context_length)
-    return service.renderer.prompt(body.conversation(), body.offered_tools())
+    renderer, given = service.prompts.renderer, (body.conversation(), body.offered_tools())
+    if not body.image_count:
+        return renderer.prompt(*given)
+    renderer.require_images()
+    return await asyncio.to_thread(renderer.prompt, *given)
 
 
 router = chat_router(_answer_chat, _count_chat, _list_models)

@@ -1,5 +1,6 @@
 """A sampling client's routes: sampling, and the logprobs of a prompt."""
 
+import asyncio
 import dataclasses
 import secrets
 import uuid
@@ -17,9 +18,11 @@ from toolgym.arguments import Count, Natural, check
 from toolgym.concurrency import all_of
 from toolgym.errors import InputError
 from toolgym_agent import Sample, SamplingParams
+from toolgym_agent.image_tokens import content_keys
 from toolgym_agent.sampling import derive_seed
-from toolgym_agent.serving.http import read_json
+from toolgym_agent.serving.http import parse_json, read_body, read_json
 from toolgym_tinker.server import limits, wire
+from toolgym_tinker.server.prompts import Image, chunks_of
 from toolgym_tinker.server.service import TheService
 from toolgym_tinker.server.sessions import Sampler
 from toolgym_trainer import Datum, Model
@@ -28,6 +31,7 @@ from toolgym_trainer.modeling.pretrained import Pretrained
 router = APIRouter()
 
 _TINY = 1e-6  # a much smaller temperature or top_p would overflow or underflow float32
+_SMALL_BODY_BYTES = 2**20
 
 
 @router.post("/create_sampling_session")
@@ -50,20 +54,29 @@ async def get_sampler(sampler: str, service: TheService) -> Any:
 
 @router.post("/asample")
 async def sample(request: Request, service: TheService) -> Any:
-    body = await read_json(request, types.SampleRequest)
+    body = await _read_request(request)
     count = max(limits.require_at_most("samples in one request", body.num_samples, limits.SAMPLES), 1)
     sampler = service.sessions.sampler(sampler_id := body.sampling_session_id or "")
     request_id = f"{sampler_id}:{uuid.uuid4() if body.seq_id is None else body.seq_id}"
 
     async def work() -> bytes:
+        chunks, read = chunks_of(body.prompt), service.prompts.tokens
+        has_images = any(isinstance(chunk, Image) for chunk in chunks)
+        prompt = await asyncio.to_thread(read, chunks) if has_images else read(chunks)
         async with service.pool.use(sampler.saved) as model:
-            return await _run_sample(model, body, service.pretrained)
+            return await _run_sample(model, body, prompt, service.pretrained)
 
     service.futures.start(request_id, work, request.state.size, count)
     return {
         "request_id": request_id,
         "sample_sequence_ids": [f"{request_id}:{number}" for number in range(count)],
     }
+
+
+async def _read_request(request: Request) -> types.SampleRequest:
+    if len(body := await read_body(request)) < _SMALL_BODY_BYTES:
+        return parse_json(body, types.SampleRequest)
+    return await asyncio.to_thread(parse_json, body, types.SampleRequest)
 
 
 def read_params(given: types.SamplingParams, prompt: Sequence[int], pretrained: Pretrained) -> SamplingParams:
@@ -86,7 +99,7 @@ def read_params(given: types.SamplingParams, prompt: Sequence[int], pretrained: 
         seed=secrets.randbits(63) if given.seed is None else given.seed,
         stop_tokens=frozenset(tokens | {end for end in ends if isinstance(end, int)}),
         stop_strings=strings,
-        affinity=hash(tuple(prompt[:256])),
+        affinity=hash(tuple(content_keys(prompt[:256]))),
     )
 
 
@@ -98,10 +111,9 @@ async def draw(model: Model, prompt: list[int], params: SamplingParams, count: i
     return await all_of(model.sample(prompt, seeded) for seeded in (params, *others))
 
 
-async def _run_sample(model: Model, request: types.SampleRequest, pretrained: Pretrained) -> bytes:
-    if not all(isinstance(chunk, types.EncodedTextChunk) for chunk in request.prompt.chunks):
-        raise InputError("this server takes text, and no images or audio")
-    prompt = request.prompt.to_ints()
+async def _run_sample(
+    model: Model, request: types.SampleRequest, prompt: list[int], pretrained: Pretrained
+) -> bytes:
     params = read_params(request.sampling_params, prompt, pretrained)
     for name in ("topk_prompt_logprobs", "topk_sample_logprobs", "prompt_alt_tokens_k"):
         check(name, getattr(request, name), Natural)

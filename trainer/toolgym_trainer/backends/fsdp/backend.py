@@ -120,6 +120,7 @@ class FsdpBackend:
         activation_checkpointing: bool = False,
         cache_tokens: int | None = None,
         float32_logits: bool = False,
+        train_vision: bool = False,
     ) -> None:
         self._name = model
         self._offload = offload
@@ -133,6 +134,7 @@ class FsdpBackend:
             activation_checkpointing=activation_checkpointing,
             cache_tokens=cache_tokens,
             float32_logits=float32_logits,
+            train_vision=train_vision,
         )
         self._options = self._copies.options
         self._thread = ThreadPoolExecutor(1, "toolgym-ranks")
@@ -148,6 +150,7 @@ class FsdpBackend:
 
     async def open(self, lora: LoraParams | None = None, *, value_head: bool = False) -> FsdpModel:
         def work() -> FsdpModel:
+            self._options.check_vision(self._name, has_adapter=lora is not None)
             self._base = self._base or self._load(self._name, is_frozen=lora is not None)
             return self._open(self._base, lora, value_head)
 

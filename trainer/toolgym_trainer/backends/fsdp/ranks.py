@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
 from toolgym.errors import InfrastructureError, ToolgymError, describe
+from toolgym_agent.image_tokens import PromptImage
 from toolgym_trainer.backends.learner import Base, Learner, prepare_network
 from toolgym_trainer.interface import AdamParams, Datum, LoraParams
 from toolgym_trainer.modeling.load import load_shards, replace_parameters
@@ -78,6 +79,8 @@ class Rank:
         dist.broadcast_object_list(supports)  # they must take one path, whatever each measured
         prepare_network(network, supports[0], options)
         _shard(network, mesh, offload)
+        if network.vision:
+            network.vision.in_step = _as_many_as_any_rank
         self._bases.append(Base(name, network, supports[0]))
         return len(self._bases) - 1, supports[0], network.bfloat16
 
@@ -110,6 +113,18 @@ class Rank:
         return learner.step(adam)
 
 
+def _as_many_as_any_rank(images: list[PromptImage]) -> list[PromptImage]:
+    """A rank with fewer images to encode joins the tower's collectives with another rank's image."""
+    counts = torch.zeros(dist.get_world_size(), dtype=torch.long)
+    counts[dist.get_rank()] = len(images)
+    dist.all_reduce(counts)
+    if counts.min() == counts.max():
+        return images
+    spare: list[Any] = images[:1] or [None]
+    dist.broadcast_object_list(spare, int(counts.argmax()))
+    return images + spare * (int(counts.max()) - len(images))
+
+
 def _shard(network: Network, mesh: DeviceMesh, offload: bool) -> None:
     """Hand the loaded shards to FSDP2. Those that are trained stay in float32, and are gathered rounded."""
     model, loaded = network.module, network.module.state_dict(keep_vars=True)
@@ -119,7 +134,7 @@ def _shard(network: Network, mesh: DeviceMesh, offload: bool) -> None:
     )
     precision = MixedPrecisionPolicy(torch.bfloat16 if network.bfloat16 else None, reduce_dtype=torch.float32)
     policy = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
-    for module in (*towers(model), *network.blocks, model):  # apart, a tower is never gathered
+    for module in (*towers(model), *network.blocks, model):  # apart, a tower is gathered only for images
         fully_shard(
             module,
             mesh=mesh,

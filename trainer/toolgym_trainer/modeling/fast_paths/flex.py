@@ -17,16 +17,16 @@ from toolgym_trainer.modeling.tree import Slots, Span, TreeBatch, inputs_of
 
 BLOCK = 128
 Attention = Callable[..., Any]
-_MAX_COMPILATIONS = 64
+_MAX_COMPILATIONS = 256
 
 
 @functools.cache
-def compiled_attention() -> Attention:
+def compiled_attention(dynamic: bool | None = None) -> Attention:
     """Past its limit torch would fall back, silently but for `fullgraph`, to attention over all pairs.
 
     The backward pass is compiled with the forward one, so that it fails before any gradient is added.
     """
-    compiled = torch.compile(flex_attention, fullgraph=True)
+    compiled = torch.compile(flex_attention, fullgraph=True, dynamic=dynamic)
 
     def attention(*arguments: Any, **keywords: Any) -> Any:
         with (
@@ -42,7 +42,8 @@ def dense_attention(
     query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask, **options: Any
 ) -> Tensor:
     """What FlexAttention computes, from the whole mask. On a CPU only this has a backward pass."""
-    mask = create_mask(block_mask.mask_mod, 1, 1, query.shape[2], key.shape[2], query.device)
+    mask = create_mask(block_mask.mask_mod, len(query), 1, query.shape[2], key.shape[2], query.device)
+    key, value = (each.expand(len(query), -1, -1, -1) for each in (key, value))
     return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **options)
 
 

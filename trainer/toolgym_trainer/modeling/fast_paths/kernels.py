@@ -1,4 +1,4 @@
-"""Each device's fast paths, and their trials against the reference path."""
+"""Choosing a device's fast paths. The GPU's are here, with their trials against the reference path."""
 
 import copy
 import functools
@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toolgym_trainer.modeling.fallback import FastPath
-from toolgym_trainer.modeling.fast_paths import flex, onednn
+from toolgym_trainer.modeling.fallback import FastPath, require_alike, require_same_gradients
+from toolgym_trainer.modeling.fast_paths import cpu, flex
 from toolgym_trainer.modeling.network import Network
 from toolgym_trainer.modeling.support import Support
 from toolgym_trainer.modeling.tree import Batch, Span, TreeBatch
 
-_TOLERANCE = {False: 2e-3, True: 5e-2}  # of the largest value, by whether the arithmetic is bfloat16
 _MIN_FLEX_TOKENS = 1024  # below this, one block of plain attention holds a whole pass
 
 
@@ -27,16 +26,7 @@ def speed_up(network: Network, support: Support) -> None:
         if support.is_plain_attention:
             use_flex_attention(network, support, flex.compiled_attention)
     elif network.device.type == "cpu":
-        _speed_up_cpu(network)
-
-
-def _speed_up_cpu(network: Network) -> None:
-    linear = (each for each in network.module.modules() if type(each) is torch.nn.Linear)
-    if not (large := [layer for layer in linear if layer.weight.numel() >= onednn.MIN_WEIGHTS]):
-        return
-    if not network.bfloat16 and onednn.SUPPORTED and FastPath("oneDNN").passes(try_products):
-        for layer in large:
-            layer.forward = functools.partial(onednn.linear, layer)  # type: ignore[method-assign]
+        cpu.speed_up(network, support)
 
 
 def fuse_norms(module: Any) -> int:
@@ -75,33 +65,13 @@ def use_flex_attention(
     path = FastPath("FlexAttention")
 
     def batch(spans: list[Span], device: torch.device) -> Batch:
-        if path.failed or sum(len(span.tokens) for span in spans) < _MIN_FLEX_TOKENS:
+        looks_ahead = any(span.layout and span.layout.ahead.any() for span in spans)
+        if path.failed or looks_ahead or sum(len(span.tokens) for span in spans) < _MIN_FLEX_TOKENS:
             return TreeBatch(spans, device)
         return flex.GuardedBatch(spans, device, make_attention(), path)
 
     if path.passes(lambda: try_flex(network, support, make_attention())):
         network.training_batch = batch
-
-
-def require_alike(found: Tensor, expected: Tensor, bfloat16: bool) -> None:
-    gap = float((found - expected).abs().max() / expected.abs().max())
-    if not gap <= _TOLERANCE[bfloat16]:
-        raise ArithmeticError(f"it differs from the reference path by {gap:.2g} of the largest value")
-
-
-@torch.enable_grad()
-def try_products() -> None:
-    layer = torch.nn.Linear(24, 40, bias=False, device="meta")
-    layer.weight = torch.nn.Parameter(torch.arange(960.0).sin().view(40, 24))
-    for count in (3, 300):
-        rows = torch.arange(24.0 * count).cos().view(count, 24).requires_grad_()
-        _require_same_gradients([onednn.linear(layer, rows), layer(rows)], [rows, layer.weight], False)
-
-
-def _require_same_gradients(outputs: list[Tensor], inputs: list[Tensor], bfloat16: bool) -> None:
-    results = [[each, *torch.autograd.grad(each.float().square().sum(), inputs)] for each in outputs]
-    for found, expected in zip(*results, strict=True):
-        require_alike(found.detach(), expected.detach(), bfloat16)
 
 
 def try_flex(network: Network, support: Support, attention: flex.Attention) -> None:
@@ -122,6 +92,6 @@ def try_flex(network: Network, support: Support, attention: flex.Attention) -> N
             with network.autocast():
                 found, expected = (each.attend(query, key, value, None, window) for each in batches)
             if learns:
-                _require_same_gradients([found, expected], inputs, network.bfloat16)
+                require_same_gradients([found, expected], inputs, network.bfloat16)
             else:
                 require_alike(found, expected, network.bfloat16)

@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from toolgym_trainer.modeling.fallback import FastPath
+from toolgym_trainer.modeling.fast_paths.packed import Product
 
 SUPPORTED = platform.machine() == "x86_64"
-MIN_WEIGHTS = 2**16  # below this, setting a product up costs more than it saves
 _FEW_ROWS = 96
 _MAX_TRANSPOSED = 2**23
+
+
+def pack(weight: Tensor, bias: Tensor | None) -> Product:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)  # the layout for about so many rows
+    return lambda rows: torch.ops.mkldnn._linear_pointwise.default(rows, packed, bias, "none", [], "")
 
 
 def linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
@@ -37,10 +42,17 @@ _product = FastPath("oneDNN").or_else(_onednn_product, lambda rows, weight: rows
 
 
 def _weight_gradient(gradient: Tensor, rows: Tensor) -> Tensor:
-    """oneDNN copies the transposed gradient, which at the size of logits costs all that it would save."""
-    if 0 < gradient.numel() <= _MAX_TRANSPOSED:  # it refuses a sum of no rows
-        return _product(gradient.T, rows.T)
-    return gradient.T @ rows
+    """oneDNN needs its first factor transposed in memory. For logits, it is cheaper to transpose the rest."""
+    if not len(rows):  # it refuses a sum of no rows
+        return gradient.T @ rows
+    if gradient.numel() > _MAX_TRANSPOSED:
+        return _transposed(_product(_transposed(rows), gradient.T))
+    return _product(_transposed(gradient), rows.T)
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """torch copies a transposed matrix on one thread, and a tensor of three dimensions on all."""
+    return matrix.T[None].contiguous()[0]
 
 
 class _Product(torch.autograd.Function):

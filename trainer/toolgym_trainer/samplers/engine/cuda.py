@@ -8,25 +8,35 @@ import torch
 from torch import Tensor
 
 from toolgym_agent import SamplingParams
-from toolgym_trainer.modeling.fallback import FastPath
-from toolgym_trainer.modeling.fast_paths.kernels import require_alike
+from toolgym_trainer.modeling.fallback import FastPath, require_alike
+from toolgym_trainer.modeling.fast_paths import flex
 from toolgym_trainer.modeling.network import Network, tempered_logprobs
 from toolgym_trainer.modeling.weights import FullWeights
+from toolgym_trainer.samplers.engine.graph_engine import GraphEngine, HybridGraphEngine
 from toolgym_trainer.samplers.engine.graph_runner import GraphRunner, Prepare, Step
 from toolgym_trainer.samplers.engine.request import Request, Source, choose
-from toolgym_trainer.samplers.engine.scheduler import GraphEngine, TreeEngine
+from toolgym_trainer.samplers.engine.scheduler import TreeEngine, without_graphs
 
 
-def make_engine(network: Network, thread: Executor, cache_tokens: int) -> TreeEngine:
+def make_engine(network: Network, thread: Executor, cache_tokens: int, states: int = 0) -> TreeEngine:
+    """`states` are for a model with recurrent layers."""
     path = FastPath("CUDA graphs")
 
     def with_graphs(capacity: int) -> TreeEngine:
         chooser = FastPath("compiled sampling").or_else(compiled_choice(), choose)
-        return GraphEngine(network, thread, capacity, GraphRunner(network, capacity, graphs, chooser), path)
+        runner = GraphRunner(network, graphs, paged_attention(), chooser)
+        if states:
+            return HybridGraphEngine(network, thread, capacity, runner, path, states=states)
+        return GraphEngine(network, thread, capacity, runner, path)
 
     if path.passes(lambda: try_engine(network, with_graphs(4096))) and not path.failed:
         return with_graphs(cache_tokens)
-    return TreeEngine(network, thread, cache_tokens)
+    return without_graphs(network, thread, cache_tokens, states)
+
+
+def paged_attention() -> flex.Attention:
+    """FlexAttention has its kernel for decoding only for a batch size that is fixed when it compiles."""
+    return flex.compiled_attention(dynamic=False)
 
 
 def graphs() -> Prepare:

@@ -1,27 +1,32 @@
 """Decoding in fixed shapes, which a CUDA graph can replay with no work or wait on the host for a token.
 
-Each request has a row, where its keys and values lie in order. They are copied there from the prefix cache
-once, and the new ones go back after each burst of tokens.
+Each request has a row, which lists its pages of the prefix cache. Attention reads them in place. A graph's
+shape depends only on the number of rows, and not on their lengths.
 """
 
+import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention.flex_attention import BlockMask
 
+from toolgym_trainer.modeling.fast_paths.flex import BLOCK, Attention, dense_attention
 from toolgym_trainer.modeling.network import Network
+from toolgym_trainer.modeling.recurrence import Kernel, States
 from toolgym_trainer.modeling.weights import FullWeights, Weights
-from toolgym_trainer.samplers.engine.cache import Layers
+from toolgym_trainer.samplers.engine.cache import IDLE_SLOT, PrefixCache
 from toolgym_trainer.samplers.engine.request import Request, choose, race_side
 
 Step = Callable[[], None]
 Prepare = Callable[[Step], Step]
+PAGE = 64
 _SMALLEST = 8
 _MAX_PREPARED = 128
+_STOP_TOKENS = 8  # a graph knows so many of a request's; past the others it decodes in vain
 
 
 def bucket(size: int) -> int:
@@ -30,36 +35,113 @@ def bucket(size: int) -> int:
     return 3 * power // 4 if _SMALLEST < 3 * power // 4 >= size else power
 
 
-@dataclass
-class _Place:
-    row: int
-    filled: int = 0
+@dataclass(frozen=True)
+class Burst:
+    """A request's part of a burst: a slot for each token that it reads, and its row of recurrent states."""
+
+    request: Request
+    slots: list[int]
+    state: int = 0
+
+
+def graph_stops(request: Request) -> list[int]:
+    return sorted(request.params.stop_tokens)[:_STOP_TOKENS]
+
+
+class _Rows:
+    """All that a step reads and writes, but for the weights and the caches. It starts with idle rows."""
+
+    def __init__(self, count: int, slots: int, vocabulary: int, device: torch.device) -> None:
+        def zeros(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        self.tokens, self.depths, self.shifts, self.states, self.top_k = (zeros(count) for _ in range(5))
+        self.temperatures, self.top_p, self.logprobs = (zeros(count, dtype=torch.float32) for _ in range(3))
+        self.slots = zeros(count) + IDLE_SLOT
+        self.stops = zeros(count, _STOP_TOKENS)
+        self.is_running = zeros(count, dtype=torch.bool)
+        self.times = zeros(count, 2, race_side(vocabulary), dtype=torch.float32) + 1
+        self.page_counts = zeros(count, 1, 1, dtype=torch.int32)
+        self.pages = zeros(count, 1, 1, slots // PAGE, dtype=torch.int32)
+        self.holds = zeros(count, slots, dtype=torch.bool)
+        self.slot_depths = zeros(slots)
+
+    def load(self, bursts: Sequence[Burst]) -> None:
+        """A row with no request decodes token 0 and sees no key, and nobody reads it."""
+        requests = [each.request for each in bursts]
+        pages = [[*each.path.pages] for each in requests]
+        for buffer, values in (
+            (self.tokens, [each.tokens[-1] for each in requests]),
+            (self.depths, [len(each.path) for each in requests]),
+            (self.shifts, [int(each.layout.shifts[0, -1]) if each.layout else 0 for each in requests]),
+            (self.states, [each.state for each in bursts]),
+            (self.top_k, [min(each.params.top_k or 0, 2**31) for each in requests]),
+            (self.temperatures, [each.params.temperature for each in requests]),
+            (self.top_p, [each.params.top_p for each in requests]),
+            (self.stops, _padded([*map(graph_stops, requests)], _STOP_TOKENS, -1)),
+            (self.is_running, [True] * len(requests)),
+            (self.page_counts[:, 0, 0], [*map(len, pages)]),
+            (self.pages[:, 0, 0, : max(map(len, pages))], _padded(pages, max(map(len, pages)), 0)),
+        ):
+            buffer.zero_()[: len(requests)] = buffer.new_tensor(values)
+        paths = [np.concatenate([each.request.path.slots, each.slots]) for each in bursts]
+        rows = np.repeat(np.arange(len(paths)), [*map(len, paths)])
+        depths = np.concatenate([np.arange(len(path)) for path in paths])
+        places = torch.from_numpy(np.stack([rows, np.concatenate(paths), depths])).to(self.holds.device)
+        self.holds.zero_()[places[0], places[1]] = True
+        self.slot_depths[places[1]] = places[2]
+
+    def block_mask(self, queries: int, window: int | None) -> BlockMask:
+        holds, slot_depths, depths = self.holds, self.slot_depths, self.depths
+
+        def sees(row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
+            distance = depths[row] - slot_depths[slot]
+            is_ancestor = holds[row, slot] & (distance >= 0)
+            return is_ancestor & (distance < window) if window else is_ancestor
+
+        return BlockMask.from_kv_blocks(
+            self.page_counts,
+            self.pages,
+            BLOCK_SIZE=(BLOCK, PAGE),
+            mask_mod=sees,
+            seq_lengths=(queries, len(slot_depths)),
+            compute_q_blocks=False,
+        )
 
 
 class _FixedBatch:
-    """One token for each of the first rows, whose first `length` keys it reads."""
+    """One token for each row. It is also that pass's recurrence, which stands still in a row that ended."""
 
-    def __init__(self, tokens: Tensor, positions: Tensor, layers: Layers, length: int) -> None:
-        self.tokens, self.positions = tokens[None], positions[None]
-        self.rows = torch.arange(len(tokens), device=tokens.device)
-        self._distances = (positions[:, None] - torch.arange(length, device=tokens.device))[:, None, None]
-        self._layers = iter(layers)
-        self._masks: dict[int | None, Tensor] = {}
+    def __init__(self, rows: _Rows, cache: PrefixCache, states: States | None, attention: Attention) -> None:
+        self.tokens, self.positions = rows.tokens[None], (rows.depths + rows.shifts)[None]
+        self.recurrence = self
+        self._rows, self._cache, self._states, self._attention = rows, cache, states, attention
+        self._mask = functools.cache(rows.block_mask)
+        self._layers_seen = self._scans_seen = 0
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        count, length = len(self.rows), self._distances.shape[-1]
-        keys, values = (each[:count, :, :length] for each in next(self._layers))
-        for stored, new in ((keys, key), (values, value)):
-            stored[self.rows, :, self.positions[0]] = new[0].transpose(0, 1).to(stored.dtype)
-        if window not in self._masks:
-            seen = (self._distances >= 0) & (self._distances < (window or length))
-            self._masks[window] = torch.where(seen, 0.0, -torch.inf).to(keys.dtype)
-        # The heads that share a key are its queries, so that no key is repeated.
-        queries = query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1)).to(keys.dtype)
-        output = scaled_dot_product_attention(queries, keys, values, self._masks[window], scale=scale)
+        new = (each[0].transpose(0, 1).to(value.dtype) for each in (key, value))
+        stored = self._cache.store(self._rows.slots, self._layers_seen, *new)
+        self._layers_seen += 1
+        keys, values = (each.transpose(0, 1)[None] for each in stored)
+        # The heads that share a key are its queries. The decoding kernel would take only a power of two.
+        queries = query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1)).to(keys.dtype).contiguous()
+        mask = self._mask(queries.shape[2], window)
+        output: Tensor = self._attention(queries, keys, values, block_mask=mask, scale=scale)
         return output.flatten(1, 2)[None]
+
+    def scan(self, kernel: Kernel, *inputs: Tensor) -> Tensor:
+        assert self._states
+        layer, rows = self._scans_seen, self._rows
+        self._scans_seen += 1
+        first = None if (table := self._states.table(layer)) is None else table.index_select(0, rows.states)
+        output, last = kernel([each[:, None] for each in inputs], rows.is_running[:, None], first)
+        table = self._states.table(layer, last)
+        assert table is not None
+        table.index_copy_(0, rows.states, last)[0].zero_()  # idle rows have written there
+        return output[:, 0]
 
 
 class GraphRunner:
@@ -68,136 +150,77 @@ class GraphRunner:
     def __init__(
         self,
         network: Network,
-        capacity: int,
         preparer: Callable[[], Prepare],
+        attention: Attention = dense_attention,
         chooser: Callable[..., tuple[Tensor, Tensor]] = choose,
     ) -> None:
         self._network = network
-        self._capacity = capacity
         self._preparer = preparer
-        self._prepare: Prepare | None = None
+        self._attention = attention
         self._choose = chooser
-        self._places: dict[Request, _Place] = {}
-        self._shape = 0, 0
-        self._layers: Layers = []
-        self._forget_steps()
         self._rounded: dict[str, Tensor] = {}
         self._rounded_root: int | None = None
-
-    def have_room(self, requests: Sequence[Request]) -> bool:
-        count, length = _shape_for(requests)
-        return count * length <= self._capacity
-
-    def release(self, request: Request) -> None:
-        self._places.pop(request, None)
+        self.forget_steps()
 
     def decode(
-        self, requests: Sequence[Request], cached: Layers, count: int
+        self, bursts: Sequence[Burst], cache: PrefixCache, states: States | None = None
     ) -> list[list[tuple[int, float]]]:
         """Return each request's next tokens and logprobs. Its path must hold all but its last token."""
-        self._place(requests, cached)
-        rows = [self._places[request].row for request in requests]
-        width = bucket(max(rows) + 1)
+        requests, device = [each.request for each in bursts], self._network.device
         self._round_weights(requests[0])
         requests[0].source.weights.activate()
-        self._load(requests, rows)
-        shape = width, min(bucket(max(len(request.path) for request in requests) + count), self._shape[1])
-        if len(self._prepared) >= _MAX_PREPARED:
-            self._forget_steps()
-        steps = self._steps.setdefault(requests[0].source.weights, {})
-        if shape not in steps:
-            self._prepare = self._prepare or self._preparer()
-            steps[shape] = self._prepare(lambda: self._step(*shape))
-            self._prepared.append(steps[shape])
-        times = np.ones((count, width, *self._times.shape[1:]), np.float32)
-        for request, row in zip(requests, rows, strict=True):
-            times[:, row] = request.random.standard_exponential(times[:, row].shape)
+        rows, step = self._step_for(requests, cache, states)
+        rows.load(bursts)
+        slots = np.full((len(bursts[0].slots), len(rows.slots)), IDLE_SLOT)
+        times = np.ones((len(slots), *rows.times.shape), np.float32)
+        for row, burst in enumerate(bursts):
+            slots[:, row] = burst.slots
+            times[:, row] = burst.request.random.standard_exponential(times[:, row].shape)
         history = []
-        for each in torch.from_numpy(times).to(self._network.device):
-            self._times[:width] = each
-            steps[shape]()
-            self._tokens.copy_(self._chosen)
-            self._positions += 1
-            history.append((self._chosen.clone(), self._logprobs.clone()))
-        tokens, logprobs = (torch.stack(each, 1)[rows].tolist() for each in zip(*history, strict=True))
+        for own in zip(*(torch.from_numpy(each).to(device) for each in (slots, times)), strict=True):
+            rows.slots[:], rows.times[:] = own
+            step()
+            history.append((rows.tokens.clone(), rows.logprobs.clone()))
+        tokens, logprobs = (
+            torch.stack(each, 1)[: len(bursts)].tolist() for each in zip(*history, strict=True)
+        )
         return [[*zip(*own, strict=True)] for own in zip(tokens, logprobs, strict=True)]
 
-    def write_back(self, fresh: Mapping[Request, int], cached: Layers) -> None:
-        """Fill the last so many slots of each request's path."""
-        spans = {request: len(request.path) - count for request, count in fresh.items()}
-        rows, positions, slots = self._indices(spans)
-        for own, theirs in zip(self._layers, cached, strict=True):
-            for source, target in zip(own, theirs, strict=True):
-                target[slots] = source[rows, :, positions]
-
-    def free_if_large(self) -> None:
-        """Small buffers are kept, since capturing their graphs again would cost more than their memory."""
-        if self._shape[0] * self._shape[1] > self._capacity // 4:
-            self._shape, self._places, self._layers = (0, 0), {}, []
-            self._forget_steps()
-
-    def _forget_steps(self) -> None:
+    def forget_steps(self) -> None:
         """All go together: destroying one CUDA graph can free a workspace that its neighbours use."""
-        self._steps = weakref.WeakKeyDictionary[Weights, dict[tuple[int, int], Step]]()
+        self._steps = weakref.WeakKeyDictionary[Weights, dict[tuple[int, bool], Step]]()
         self._prepared: list[Step] = []
-        self._prepare = None
+        self._prepare: Prepare | None = None
+        self._rows: dict[int, _Rows] = {}
+        self._addresses: list[int] = []
 
-    def _step(self, count: int, length: int) -> None:
-        """It changes none of its inputs, so it can be run twice."""
-        batch = _FixedBatch(self._tokens[:count], self._positions[:count], self._layers, length)
-        logits = self._network.tree_logits(batch, batch.rows, self._rounded)
-        found = self._choose(logits, self._temperatures[:count], self._times[:count])
-        self._chosen[:count], self._logprobs[:count] = found
+    def _step_for(
+        self, requests: Sequence[Request], cache: PrefixCache, states: States | None
+    ) -> tuple[_Rows, Step]:
+        if self._addresses != _addresses(cache, states) or len(self._prepared) >= _MAX_PREPARED:
+            self.forget_steps()
+        count, truncates = shape = bucket(len(requests)), any(each.truncates for each in requests)
+        if count not in self._rows:
+            self._rows[count] = _Rows(count, cache.size, self._network.vocabulary_size, self._network.device)
+        rows, steps = self._rows[count], self._steps.setdefault(requests[0].source.weights, {})
+        if shape not in steps:
+            for buffer in (rows.is_running, rows.states, rows.depths, rows.shifts):  # so that it can be run
+                buffer.zero_()
+            rows.slots.fill_(IDLE_SLOT)
+            self._prepare = self._prepare or self._preparer()
+            steps[shape] = self._prepare(lambda: self._step(rows, truncates, cache, states))
+            self._prepared.append(steps[shape])
+            self._addresses = _addresses(cache, states)
+        return rows, steps[shape]
 
-    def _place(self, requests: Sequence[Request], cached: Layers) -> None:
-        count, length = needed = _shape_for(requests)
-        if count > self._shape[0] or length > self._shape[1]:
-            larger = max(count, self._shape[0]), max(length, self._shape[1])
-            self._allocate(larger if larger[0] * larger[1] <= self._capacity else needed, cached)
-        self._places = {request: place for request, place in self._places.items() if place.row < count}
-        free = sorted({*range(count)} - {place.row for place in self._places.values()})
-        newcomers = [request for request in requests if request not in self._places]
-        self._places |= dict(zip(newcomers, map(_Place, free), strict=False))
-        emptied = torch.tensor(free[: len(newcomers)], dtype=torch.long, device=self._network.device)
-        rows, positions, slots = self._indices(
-            {request: self._places[request].filled for request in requests}
-        )
-        for own, theirs in zip(self._layers, cached, strict=True):
-            for target, source in zip(own, theirs, strict=True):
-                target.index_fill_(0, emptied, 0)  # no mask keeps out a NaN that was left there
-                target[rows, :, positions] = source[slots]
-
-    def _indices(self, starts: Mapping[Request, int]) -> tuple[Tensor, ...]:
-        """Rows, positions and slots from each start to its path's end, where the row is then filled to."""
-        parts = []
-        for request, start in starts.items():
-            place, path = self._places[request], request.path
-            parts.append([[place.row] * (len(path) - start), range(start, len(path)), path[start:]])
-            place.filled = len(path)
-        indices = np.concatenate([np.array(each, np.int64) for each in parts], 1)
-        return torch.from_numpy(indices).to(self._network.device).unbind()
-
-    def _allocate(self, shape: tuple[int, int], cached: Layers) -> None:
-        count, length = self._shape = shape
-        device = self._network.device
-        self._forget_steps()
-        self._places, self._layers = {}, []
-        self._layers = [
-            [each.new_zeros(count, each.shape[1], length, each.shape[2]) for each in layer]
-            for layer in cached
-        ]
-        self._tokens, self._positions, self._chosen = torch.zeros(3, count, dtype=torch.long, device=device)
-        self._temperatures, self._logprobs = torch.zeros(2, count, device=device)
-        self._times = torch.ones(count, 2, race_side(self._network.vocabulary_size), device=device)
-
-    def _load(self, requests: Sequence[Request], rows: list[int]) -> None:
-        """A row with no request decodes token 0, and nobody reads it."""
-        for buffer, values in (
-            (self._tokens, [request.tokens[-1] for request in requests]),
-            (self._positions, [len(request.path) for request in requests]),
-            (self._temperatures, [request.params.temperature for request in requests]),
-        ):
-            buffer.zero_()[rows] = buffer.new_tensor(values)
+    def _step(self, rows: _Rows, truncates: bool, cache: PrefixCache, states: States | None) -> None:
+        batch = _FixedBatch(rows, cache, states, self._attention)
+        every_row = torch.arange(len(rows.tokens), device=self._network.device)
+        logits = self._network.tree_logits(batch, every_row, self._rounded)
+        limits = (rows.top_k, rows.top_p) if truncates else None
+        rows.tokens[:], rows.logprobs[:] = self._choose(logits, rows.temperatures, rows.times, limits)
+        rows.depths += rows.is_running
+        rows.is_running &= (rows.tokens[:, None] != rows.stops).all(1)
 
     def _round_weights(self, request: Request) -> None:
         """Autocast would round every matrix again for each token. An adapter's base never changes."""
@@ -212,5 +235,11 @@ class GraphRunner:
                     self._rounded[key].copy_(layer.weight)
 
 
-def _shape_for(requests: Sequence[Request]) -> tuple[int, int]:
-    return bucket(len(requests)), bucket(max(len(request.tokens) + request.remaining for request in requests))
+def _addresses(cache: PrefixCache, states: States | None) -> list[int]:
+    """A graph holds these and the cache's size, so it is stale once a cache has grown or been freed."""
+    tensors = [*(each for layer in cache.layers for each in layer), *(states.tables if states else ())]
+    return [cache.size, *(number for each in tensors for number in (each.data_ptr(), len(each)))]
+
+
+def _padded(lists: Sequence[list[int]], length: int, filler: int) -> list[list[int]]:
+    return [each + [filler] * (length - len(each)) for each in lists]

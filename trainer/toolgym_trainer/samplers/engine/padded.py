@@ -4,10 +4,9 @@ from concurrent.futures import Executor
 from itertools import chain, islice
 
 import numpy as np
-from torch import Tensor
 
 from toolgym_trainer.modeling.network import Network, PaddedDecoder
-from toolgym_trainer.samplers.engine.request import Request
+from toolgym_trainer.samplers.engine.request import Request, sample_next
 from toolgym_trainer.samplers.engine.scheduler import MAX_NEW_PROMPT_TOKENS, MAX_RUNNING, Engine
 
 _PROMPT_STEPS = 4  # a batch reads its prompts at once, and may hold this many steps' worth
@@ -34,14 +33,14 @@ class PaddedEngine(Engine):
         if not self.running:
             self._batch, self._decoder = [], None
 
-    def _next_logits(self) -> Tensor | None:
+    def _advance(self) -> None:
         while self.waiting and self.waiting[0].future.done():
             self.waiting.popleft()
         if self.waiting and (count := self._fitting()) >= 2 * len(self.running):
             self.running += [self.waiting.popleft() for _ in range(count - len(self.running))]
             self._batch, self._decoder = [*self.running], PaddedDecoder(self._network)
         if not self.running or not self._decoder:
-            return None
+            return
         self.running[0].source.weights.activate()
         before, running = self._decoder.tokens_computed, set(self.running)
         rows = [row for row, request in enumerate(self._batch) if request in running]
@@ -54,7 +53,7 @@ class PaddedEngine(Engine):
             if request in running:  # its new tokens end its row
                 request.add_routing(routing[request.routed - len(request.tokens) :])
         self.tokens_computed += self._decoder.tokens_computed - before
-        return logits[rows]
+        sample_next(self.running, logits[rows])
 
     def _fitting(self) -> int:
         """How many of the running requests, and then of the waiting ones, could be one batch."""

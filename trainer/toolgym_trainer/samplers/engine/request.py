@@ -12,9 +12,12 @@ from torch import Tensor
 
 from toolgym.errors import InfrastructureError
 from toolgym_agent import Sample, SamplingParams
+from toolgym_agent.image_tokens import content_keys
 from toolgym_agent.sampling import Routing
-from toolgym_trainer.modeling.network import tempered_logprobs
+from toolgym_trainer.modeling.image_layout import ImageLayout
+from toolgym_trainer.modeling.softmax import tempered
 from toolgym_trainer.modeling.weights import Weights
+from toolgym_trainer.samplers.engine.cache import Path
 
 _roots = itertools.count(-1, -1)
 
@@ -43,10 +46,12 @@ class Request:
     ) -> None:
         self.source = source
         self.tokens = list(prompt)
+        self.keys = content_keys(prompt)  # what the cache knows its tokens by
+        self.layout: ImageLayout | None = None
         self.params = params
         self.random = np.random.default_rng(params.seed % 2**64)
         self.future: Future[Sample] = Future()
-        self.path: list[int] = []  # its slots in the fast engine's cache
+        self.path = Path()  # in the fast engine's cache
         self.routed = 0  # how many of its tokens have a recorded routing
         self._routing: list[Routing] = []
         self._decode = decode
@@ -56,6 +61,10 @@ class Request:
     @property
     def remaining(self) -> int:
         return self.params.max_tokens - len(self._logprobs)
+
+    @property
+    def truncates(self) -> bool:
+        return bool(self.params.top_k) or self.params.top_p < 1
 
     def add_routing(self, routing: Routing) -> None:
         self._routing.append(routing)
@@ -67,6 +76,7 @@ class Request:
             self.fail(InfrastructureError("the model's output is not finite, so its weights have diverged"))
             return
         self.tokens.append(token)
+        self.keys.append(token)
         self._logprobs.append(logprob)
         self._versions.append(self.source.version)
         stopped = token in self.params.stop_tokens or self._ends_with_stop_string()
@@ -92,27 +102,34 @@ def sample_next(requests: Sequence[Request], logits: Tensor) -> None:
     """Give each request a token from its row of the (requests, vocabulary) logits."""
     for temperature in {request.params.temperature for request in requests}:
         rows = [row for row, request in enumerate(requests) if request.params.temperature == temperature]
-        logprobs = tempered_logprobs(logits if len(rows) == len(requests) else logits[rows], temperature)
+        scaled = tempered(logits if len(rows) == len(requests) else logits[rows], temperature)
+        chances = scaled.softmax(-1)
         if temperature == 0:
-            tokens = logprobs.argmax(-1, keepdim=True)
+            tokens = scaled.argmax(-1, keepdim=True)
         else:
             for place, row in enumerate(rows):
-                if (params := requests[row].params).top_k or params.top_p < 1:
-                    logprobs[place] = _truncated(logprobs[place], params)
-            side = race_side(logprobs.shape[1])
+                if requests[row].truncates:
+                    chances[place] = _truncated(scaled[place], requests[row].params)
+            side = race_side(chances.shape[1])
             times = np.stack([requests[row].random.standard_exponential((2, side)) for row in rows])
-            tokens = _draw(logprobs.exp(), torch.from_numpy(times).to(logprobs))
-        chosen = logprobs.gather(-1, tokens)
+            tokens = _draw(chances, torch.from_numpy(times).to(chances))
+        chosen = chances.gather(-1, tokens).log()
         for row, [token], [logprob] in zip(rows, tokens.tolist(), chosen.tolist(), strict=True):
             requests[row].append(token, logprob)
 
 
-def choose(logits: Tensor, temperatures: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
-    """What `sample_next` draws from whole distributions, with no branch on the host: tokens and logprobs."""
+def choose(
+    logits: Tensor, temperatures: Tensor, times: Tensor, limits: tuple[Tensor, Tensor] | None = None
+) -> tuple[Tensor, Tensor]:
+    """What `sample_next` draws, with no branch on the host: tokens and logprobs.
+
+    `limits` are each row's top-k, or 0, and top-p.
+    """
     is_greedy = temperatures[:, None] == 0
-    logprobs = (logits / temperatures[:, None].masked_fill(is_greedy, 1)).log_softmax(-1)
+    logprobs = (logits.float() / temperatures[:, None].masked_fill(is_greedy, 1)).log_softmax(-1)
+    if limits:
+        logprobs = torch.where(is_greedy, logprobs, _truncated_rows(logprobs, *limits))
     tokens = torch.where(is_greedy, logprobs.argmax(-1, keepdim=True), _draw(logprobs.exp(), times))
-    tokens = tokens.clamp(max=logits.shape[1] - 1)  # a NaN may pick the padding
     return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
 
 
@@ -120,12 +137,21 @@ def race_side(vocabulary: int) -> int:
     return math.isqrt(vocabulary - 1) + 1
 
 
-def _truncated(logprobs: Tensor, params: SamplingParams) -> Tensor:
+def _truncated(logits: Tensor, params: SamplingParams) -> Tensor:
     """Keep the `top_k` likeliest tokens, and of those the fewest that hold `top_p` of their probability."""
-    best, tokens = logprobs.topk(min(params.top_k or len(logprobs), len(logprobs)))
+    best, tokens = logits.topk(min(params.top_k or len(logits), len(logits)))
     chances = best.softmax(-1)
     kept = best.masked_fill(chances.cumsum(-1) - chances >= params.top_p, -torch.inf)
-    return torch.full_like(logprobs, -torch.inf).scatter(-1, tokens, kept.log_softmax(-1))
+    return torch.zeros_like(logits).scatter(-1, tokens, kept.softmax(-1))
+
+
+def _truncated_rows(logprobs: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    best, tokens = logprobs.sort(descending=True)
+    ranks, top_k, top_p = torch.arange(best.shape[1], device=best.device), top_k[:, None], top_p[:, None]
+    best = best.masked_fill((ranks >= top_k) & (top_k > 0), -torch.inf)
+    chances = best.softmax(-1)
+    kept = best.masked_fill((chances.cumsum(-1) - chances >= top_p) & (top_p < 1), -torch.inf)
+    return torch.empty_like(logprobs).scatter(-1, tokens, kept.log_softmax(-1))
 
 
 def _draw(probabilities: Tensor, times: Tensor) -> Tensor:
@@ -135,9 +161,14 @@ def _draw(probabilities: Tensor, times: Tensor) -> Tensor:
     that depends on a row's batch pick a neighbouring token, and a seeded run would not repeat.
     `times` is (rows, 2, side).
     """
-    (rows, vocabulary), side = probabilities.shape, times.shape[2]
-    blocks = torch.nn.functional.pad(probabilities, (0, side * side - vocabulary)).view(rows, side, side)
-    times = times.clamp(min=1e-30)
-    block = (blocks.sum(-1) / times[:, 0]).argmax(-1, keepdim=True)
-    within = (blocks.take_along_dim(block[..., None], 1)[:, 0] / times[:, 1]).argmax(-1, keepdim=True)
-    return block * side + within
+    vocabulary, side, times = probabilities.shape[1], times.shape[2], times.clamp(min=1e-30)
+    whole = (vocabulary - 1) // side * side
+    sums = (
+        probabilities[:, :whole].unflatten(1, (whole // side, side)).sum(-1),
+        probabilities[:, whole:].sum(1, True),
+    )
+    block = (torch.cat(sums, 1) / times[:, 0, : whole // side + 1]).argmax(-1, keepdim=True)
+    members = block * side + torch.arange(side, device=block.device)
+    tokens = members.clamp(max=vocabulary - 1)
+    within = probabilities.gather(1, tokens) * (members < vocabulary)
+    return tokens.gather(1, (within / times[:, 1]).argmax(-1, keepdim=True))

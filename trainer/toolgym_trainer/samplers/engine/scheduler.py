@@ -11,18 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from toolgym_trainer.modeling.fallback import FastPath
 from toolgym_trainer.modeling.lora import Adapter, Share
 from toolgym_trainer.modeling.network import Network
-from toolgym_trainer.modeling.tree import Span, Store, TreeBatch
+from toolgym_trainer.modeling.tree import Batch, Span, Store
 from toolgym_trainer.samplers.engine.cache import PrefixCache
-from toolgym_trainer.samplers.engine.graph_runner import GraphRunner
 from toolgym_trainer.samplers.engine.request import Request, Source, sample_next
 from toolgym_trainer.samplers.engine.states import StateCache
 
 MAX_RUNNING = 256
-MAX_NEW_PROMPT_TOKENS = {"cpu": 2048, "mps": 2048, "cuda": 8192}  # a step; a longer prompt is read whole
-_BURST_TOKENS = 16
+MAX_NEW_PROMPT_TOKENS = {"cpu": 2048, "mps": 2048, "cuda": 8192}  # in a step
 
 
 class Engine(ABC):
@@ -37,6 +34,7 @@ class Engine(ABC):
         self._stepping = False
 
     def submit(self, request: Request) -> None:
+        request.layout = self._network.layout_of(request.tokens)
         self.waiting.append(request)
         self._thread.submit(self._wake)
 
@@ -46,7 +44,7 @@ class Engine(ABC):
 
     @torch.inference_mode()
     def step(self) -> None:
-        """Give each running request a token or more. A failure goes to those requests."""
+        """Read prompts, and give running requests their next tokens. A failure goes to those requests."""
         try:
             self._retire()
             self._advance()
@@ -72,10 +70,6 @@ class Engine(ABC):
 
     def drop_cache(self) -> None:
         self._send_back(self.running)
-
-    def _advance(self) -> None:
-        if (logits := self._next_logits()) is not None:
-            sample_next(self.running, logits)
 
     def _send_back(self, requests: list[Request]) -> None:
         for request in requests:
@@ -108,12 +102,12 @@ class Engine(ABC):
     def _release(self, request: Request) -> None: ...
 
     @abstractmethod
-    def _next_logits(self) -> Tensor | None:
-        """Admit waiting requests, and return a row of logits for each running one."""
+    def _advance(self) -> None:
+        """Admit waiting requests, and bring the running ones nearer to their ends."""
 
 
 class TreeEngine(Engine):
-    """Requests join and leave between steps, and a step reads new prompts beside the running samples.
+    """Requests join and leave between steps, and a step reads a chunk of prompts beside the running samples.
 
     Tokens that requests share are computed once, whether they come from a prompt, from an earlier turn, or
     from samples that have agreed so far. Requests for different adapters run in one batch.
@@ -127,75 +121,53 @@ class TreeEngine(Engine):
 
     def drop_cache(self) -> None:
         super().drop_cache()
-        self._cache = PrefixCache(self._cache.capacity)
+        self._cache.clear(keep_memory=self._keeps_memory())
+
+    def _keeps_memory(self) -> bool:
+        return False
+
+    def _make_room(self) -> None:
+        self._cache.make_room()
 
     def _release(self, request: Request) -> None:
         self._cache.release(request.path)
 
-    def _next_logits(self) -> Tensor | None:
-        fresh = {request: self._extend(request) for request in self.running}
-        self._admit(fresh)
-        if not self.running:
-            return None
-        self.running.sort(key=lambda request: (request.source.root, request.tokens))
-        spans, slots = [], []
-        tokens: Counter[Source] = Counter()
-        for request, count in self._to_compute(fresh):
-            spans.append(Span(request.tokens[-count:], np.asarray(request.path), request.source.root))
-            tokens[request.source] += count
-            slots += request.path[-count:]
-        self.tokens_computed += len(slots)
-        store = functools.partial(self._cache.store, torch.tensor(slots, device=self._network.device))
-        batch = self._batch(spans, store)
-        row_of = {slot: row for row, slot in enumerate(slots)}
-        rows, places = np.unique([row_of[request.path[-1]] for request in self.running], return_inverse=True)
-        self._activate(tokens)
-        with (routers := self._network.routers).recording(bool(routers.shape)):
-            logits = self._network.tree_logits(batch, rows.tolist())
-            if routers.shape:
-                by_slot = self._cache.store_routing(slots, routers.chosen())
-                for request in self.running:
-                    request.add_routing(by_slot[request.path[request.routed :]])
-        return logits[places.tolist()]
+    def _advance(self) -> None:
+        logits, row_of = self._read(self._schedule(unread=0), needs_logits=True)
+        ready = [request for request in self.running if len(request.path) == len(request.keys)]
+        if logits is not None and ready:
+            rows = [row_of[request.path.tip] for request in ready]
+            sample_next(ready, logits if rows == [*range(len(logits))] else logits[rows])
 
-    def _to_compute(self, fresh: Mapping[Request, int]) -> Iterator[tuple[Request, int]]:
-        """Yield the requests that have tokens to compute, and how many at their end."""
-        computed = self._fresh_slots(fresh)
+    def _schedule(self, unread: int) -> dict[Request, int]:
+        """Admit requests, and extend each path towards all but `unread` tokens. Count each one's fresh slots.
+
+        A prompt that does not fit in this step's chunk goes on in the next, before any other is admitted.
+        """
+        fresh, room = {}, self._max_new_prompt_tokens
         for request in self.running:
-            if request.path[-1] not in computed:  # all cached, but the cache holds no logits
-                computed.add(request.path[-1])
-                yield request, 1
-            elif fresh[request]:
-                yield request, fresh[request]
-
-    def _batch(self, spans: list[Span], store: Store) -> TreeBatch:
-        return TreeBatch(spans, self._network.device, store)
-
-    def _fresh_slots(self, fresh: Mapping[Request, int]) -> set[int]:
-        return {slot for each in self.running for slot in each.path[len(each.path) - fresh[each] :]}
-
-    def _activate(self, tokens: Mapping[Source, int]) -> None:
-        """`tokens` counts each source's part of the batch, in order."""
-        rows = Counter({request.path[-1]: request.source for request in self.running}.values())
-        shares = [
-            Share(each.weights, tokens[each], rows[each])
-            for each in tokens
-            if isinstance(each.weights, Adapter)
-        ]
-        if shares:
-            shares[0].adapter.adapters.active = shares
-
-    def _extend(self, request: Request) -> int:
-        return self._cache.extend(request.source.root, request.path, request.tokens)
-
-    def _admit(self, fresh: dict[Request, int]) -> None:
-        promised = sum(request.remaining for request in self.running)
-        prompt_tokens = 0
-        while prompt_tokens < self._max_new_prompt_tokens and self._may_admit(promised):
+            is_sampling = len(request.path) >= len(request.keys) - 1
+            fresh[request] = self._extend(request, unread, None if is_sampling else room)
+            room -= 0 if is_sampling else fresh[request]
+        promised = sum(map(self._still_needed, self.running))
+        while room > 0 and self._may_admit(promised):
             self.running.append(request := self.waiting.popleft())
-            fresh[request] = self._extend(request)
-            prompt_tokens += fresh[request]
-            promised += request.remaining
+            fresh[request] = self._extend(request, unread, room)
+            room -= fresh[request]
+            promised += self._still_needed(request)
+        return fresh
+
+    def _extend(self, request: Request, unread: int, most_fresh: int | None) -> int:
+        root, path, keys = request.source.root, request.path, request.keys
+        fresh = self._cache.extend(root, path, keys[len(path) : len(keys) - unread], most_fresh)
+        if request.layout and fresh:  # tokens that see each other are read together
+            end = min(len(path) + int(request.layout.ahead_at([len(path) - 1])[0]), len(keys) - unread)
+            fresh += self._cache.extend(root, path, keys[len(path) : end])
+        return fresh
+
+    def _still_needed(self, request: Request) -> int:
+        tokens = len(request.keys) - len(request.path) + request.remaining
+        return self._cache.whole_pages(max(tokens - len(request.path.spare), 0))
 
     def _may_admit(self, promised: int) -> bool:
         """Start only what can finish within the cache, so that no request is ever pushed out."""
@@ -204,9 +176,63 @@ class TreeEngine(Engine):
         if not self.waiting or len(self.running) >= self._max_running:
             return False
         request = self.waiting[0]
-        held = self._cache.held_prefix(request.source.root, request.tokens)
-        needed = len(request.tokens) - held + request.remaining
+        held = self._cache.held_prefix(request.source.root, request.keys)
+        needed = self._cache.whole_pages(len(request.tokens) - held + request.remaining)
         return not self.running or self._cache.held + promised + needed <= self._cache.capacity
+
+    def _read(self, fresh: Mapping[Request, int], needs_logits: bool) -> tuple[Tensor | None, dict[int, int]]:
+        """Compute what the paths lack. Return the logits after their tips, and each tip's row of those."""
+        self.running.sort(key=lambda request: (request.source.root, request.keys))
+        spans, slots = [], list[int]()
+        tokens: Counter[Source] = Counter()
+        for request, count in self._to_compute(fresh, needs_logits):
+            path, end = np.array(request.path.slots), len(request.path)
+            spans.append(Span(request.tokens[end - count : end], path, request.source.root, request.layout))
+            tokens[request.source] += count
+            slots += request.path.slots[-count:]
+        if not spans:
+            return None, {}
+        self.tokens_computed += len(slots)
+        self._make_room()
+        store = functools.partial(self._cache.store, torch.tensor(slots, device=self._network.device))
+        batch = self._batch(spans, store)
+        row_of = {slot: row for row, slot in enumerate(slots)}
+        tips = {each.path.tip: each.source for each in self.running if each.path and each.path.tip in row_of}
+        rows = sorted(row_of[tip] for tip in tips)
+        self._activate(tokens, Counter(tips.values()))
+        with (routers := self._network.routers).recording(bool(routers.shape)):
+            logits = self._network.tree_logits(batch, rows, spans=spans)
+            if routers.shape:
+                by_slot = self._cache.store_routing(slots, routers.chosen())
+                for request in self.running:
+                    request.add_routing(by_slot[request.path.slots[request.routed :].tolist()])
+        return logits, {slots[row]: place for place, row in enumerate(rows)}
+
+    def _to_compute(self, fresh: Mapping[Request, int], needs_logits: bool) -> Iterator[tuple[Request, int]]:
+        """Yield the requests that have tokens to compute, and how many at the end of their paths."""
+        computed = self._fresh_slots(fresh)
+        for request in self.running:
+            if fresh[request]:
+                yield request, fresh[request]
+            elif needs_logits and request.path.tip not in computed:  # the cache holds no logits
+                computed.add(request.path.tip)
+                yield request, 1
+
+    def _batch(self, spans: list[Span], store: Store) -> Batch:
+        return self._network.sampling_batch(spans, self._network.device, store, None)
+
+    def _fresh_slots(self, fresh: Mapping[Request, int]) -> set[int]:
+        return {slot for each in self.running for slot in each.path.slots[len(each.path) - fresh[each] :]}
+
+    def _activate(self, tokens: Mapping[Source, int], rows: Mapping[Source, int]) -> None:
+        """`tokens` counts each source's part of the batch, in order, and `rows` its part of the logits."""
+        shares = [
+            Share(each.weights, tokens[each], rows[each])
+            for each in tokens
+            if isinstance(each.weights, Adapter)
+        ]
+        if shares:
+            shares[0].adapter.adapters.active = shares
 
 
 class HybridEngine(TreeEngine):
@@ -228,82 +254,34 @@ class HybridEngine(TreeEngine):
 
     def _release(self, request: Request) -> None:
         if request.path:
-            self._states.mark(request.path[-1])
+            self._states.mark(request.path.tip)
         super()._release(request)
 
-    def _to_compute(self, fresh: Mapping[Request, int]) -> Iterator[tuple[Request, int]]:
+    def _to_compute(self, fresh: Mapping[Request, int], needs_logits: bool) -> Iterator[tuple[Request, int]]:
         new = self._fresh_slots(fresh)
         self._states.forget(new)  # they may have been other tokens' slots
         computed: set[int] = set()
         self._marks = []
         for request in self.running:
-            if (path := request.path)[-1] in computed:
+            path = request.path.slots
+            if not path or path[-1] in computed or (path[-1] in self._states and not needs_logits):
                 continue
             start = len(path) - 1
             while start and path[start - 1] not in computed and path[start - 1] not in self._states:
                 start -= 1
             computed.update(path[start:])
-            if before_last := path[start:-1]:
-                self._marks += [slot for slot in before_last if slot not in new][-1:] + before_last[-1:]
+            before_last = path[start : len(request.keys) - 1]
+            self._marks += [slot for slot in before_last if slot not in new][-1:]
+            self._marks += before_last[-1:] if len(path) >= len(request.keys) - 1 else []
             yield request, len(path) - start
 
-    def _batch(self, spans: list[Span], store: Store) -> TreeBatch:
-        tips = [request.path[-1] for request in self.running]
+    def _batch(self, spans: list[Span], store: Store) -> Batch:
+        tips = [request.path.tip for request in self.running if request.path]
         self._states.plan((span.parent for span in spans), tips, self._marks)
-        return TreeBatch(spans, self._network.device, store, self._states)
+        return self._network.sampling_batch(spans, self._network.device, store, self._states)
 
 
-class GraphEngine(TreeEngine):
-    """While no prompt is to be read, it decodes with the graph runner, several tokens at a time.
-
-    If the runner fails, even for want of memory, it frees it and goes on as a `TreeEngine`.
-    """
-
-    def __init__(
-        self, network: Network, thread: Executor, cache_tokens: int, runner: GraphRunner, path: FastPath
-    ) -> None:
-        super().__init__(network, thread, cache_tokens)
-        self._runner: GraphRunner | None = runner
-        self._path = path
-
-    def drop_cache(self) -> None:
-        super().drop_cache()
-        if self._runner:
-            self._runner.free_if_large()
-
-    def _release(self, request: Request) -> None:
-        super()._release(request)
-        if self._runner:
-            self._runner.release(request)
-
-    def _advance(self) -> None:
-        if not self._runner or not self._can_decode_in(self._runner):
-            super()._advance()
-            return
-        try:
-            self._decode_in(self._runner)
-        except Exception as error:  # noqa: BLE001  whatever failed, the prefix tree remains
-            self._path.give_up(error)
-            self._runner = None
-            self.drop_cache()  # it may have slots that were never filled
-
-    def _can_decode_in(self, runner: GraphRunner) -> bool:
-        running = self.running
-        return (
-            len({request.source for request in running}) == 1
-            and not any(request.params.top_k or request.params.top_p < 1 for request in running)
-            and runner.have_room(running)
-            and not self._may_admit(sum(request.remaining for request in running))
-        )
-
-    def _decode_in(self, runner: GraphRunner) -> None:
-        running = self.running
-        count = min(_BURST_TOKENS, *(request.remaining for request in running))
-        self.tokens_computed += count * len(running)
-        fresh = {}
-        for request, drawn in zip(running, runner.decode(running, self._cache.layers(), count), strict=True):
-            for token, logprob in drawn:
-                if not request.future.done():
-                    request.append(token, logprob)
-            fresh[request] = self._cache.extend(request.source.root, request.path, request.tokens[:-1])
-        runner.write_back(fresh, self._cache.layers())
+def without_graphs(network: Network, thread: Executor, cache_tokens: int, states: int = 0) -> TreeEngine:
+    if states:
+        return HybridEngine(network, thread, cache_tokens, states)
+    return TreeEngine(network, thread, cache_tokens)

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import shutil
 import uuid
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,16 +21,30 @@ _ADAPTERS_IN_A_BATCH = 8
 
 
 class VllmAdapters:
-    """Stands in for `backend`: the adapters that it opens sample on vLLM."""
+    """Stands in for `backend`: the adapters that it opens sample on vLLM.
 
-    def __init__(self, backend: Backend, model: str, hardware: Hardware, max_rank: int, context: int) -> None:
-        settings = hardware.model_dump()
+    `image_kwargs` is None for a model that cannot be shown images.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: str,
+        hardware: Hardware,
+        max_rank: int,
+        context: int,
+        image_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        settings = hardware.model_dump() | {"image_kwargs": dict(image_kwargs or {})}
         settings |= {"model": model, "env": {"id": "any"}, "lora": {"rank": max_rank}}
         settings["algorithm"] = {"replay_routing": False}  # the Tinker API has no place for a routing
         # A client may sample at any time, so no server sleeps.
         args = {"max_loras": _ADAPTERS_IN_A_BATCH, **hardware.sampler.args, "enable_sleep_mode": False}
         settings["sampler"]["args"] = args
         self.sampler = VllmSampler(validate_recipe(settings), context, LoraParams(rank=max_rank, output=True))
+        # A client may send an image at any time. Whether somebody else's server takes it shows then.
+        is_text_only = hardware.sampler.urls or hardware.sampler.flags.get("language-model-only")
+        self.sampler.takes_images = image_kwargs is not None and not is_text_only
         self.sampler.prepare(episode_tokens=0, spare=0.5)  # the other half is for training adapters
         self._backend = backend
 

@@ -12,6 +12,7 @@ from toolgym_trainer.config.sections import BackendSettings, SamplerSettings
 from toolgym_trainer.hardware.placement import OWN_BACKENDS, place_learner, server_gpus, tensor_parallel_size
 from toolgym_trainer.interface import LoraParams
 from toolgym_trainer.modeling.pretrained import Pretrained, adapter_base
+from toolgym_trainer.samplers.vllm.images import flag_against_cache
 from toolgym_trainer.samplers.vllm.server import ADAPTER_RANKS, QUIET, find_command
 from toolgym_trainer.samplers.vllm.sizing import stated_utilization
 
@@ -50,6 +51,17 @@ def check_settings(
         and not os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN")
     ):
         raise InputError(f"sampler.args.max_model_len is {length}, and the model's context is {limit}")
+
+
+def check_images(sampler: SamplerSettings) -> None:
+    flags = {} if sampler.urls else sampler.flags
+    if flags.get("language-model-only"):
+        raise InputError("the tasks show images, so leave out sampler.args.language_model_only")
+    if flag := flag_against_cache(flags):
+        raise InputError(
+            f"vLLM cannot take images with sampler.args.{flag.replace('-', '_')}={flags[flag]}: leave it "
+            "out, or for text alone, set sampler.args.language_model_only=true"
+        )
 
 
 def check_transfer(sampler: SamplerSettings, backend: BackendSettings, assume_gpu: bool = False) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import functools
 import io
 import os
 import secrets
@@ -15,14 +16,18 @@ import numpy as np
 
 from toolgym.errors import InfrastructureError, InputError, describe
 from toolgym_agent import SamplingParams
+from toolgym_agent.image_tokens import NoVisionError, PromptImage, has_images, images_in
 from toolgym_agent.sampling import Routing
 from toolgym_trainer.config.sections import SamplerSettings
 from toolgym_trainer.modeling.adapter_files import has_fused_experts
+from toolgym_trainer.samplers.vllm.images import Uploads, flag_against_cache, flags_in, places_of
 from toolgym_trainer.samplers.vllm.server import Server
 
 TESTED_SERIES = "0.35."
 
 _FULL_WEIGHTS = "toolgym-weights-"
+_GENERATE = "/inference/v1/generate"
+_UPLOAD_TRIES = 3  # vLLM keeps an image in two processes, and each may have dropped it
 _POLL_SECONDS = 0.5
 _HEALTH_SECONDS = 10
 
@@ -41,7 +46,11 @@ class ReplicaDownError(InfrastructureError):
 
 
 class Replica:
-    """Give it a `url` to attach to, or a `server` to launch."""
+    """Give it a `url` to attach to, or a `server` to launch.
+
+    Attributes:
+        image_marker: The token that vLLM writes out as an image. Prompts with images need it.
+    """
 
     def __init__(self, settings: SamplerSettings, url: str = "", server: Server | None = None) -> None:
         self.url = url
@@ -50,6 +59,9 @@ class Replica:
         self.context_length = 0
         self.in_flight = 0
         self.sleeps = bool(server and server.sleeps)
+        self.image_marker: int | None = None
+        self._uploads = Uploads()
+        self._keeps_images = bool(server)  # the flags of our own are checked before it is launched
         self._asleep = False
         self._settings = settings
         self._server = server
@@ -73,6 +85,7 @@ class Replica:
         """Launch it if it is ours, wait until it answers, and return its release."""
         self.life, self._adapter, self._adapters = self.life + 1, None, set()
         self._asleep = False
+        self._uploads.clear()
         if self._server:
             self.url = self._server.launch()
         await self._wait_for_health()
@@ -98,7 +111,8 @@ class Replica:
         self.in_flight += 1
         self._idle.clear()
         try:
-            choice = await self._complete(prompt, params, adapter)
+            complete = self._complete_with_images if has_images(prompt) else self._complete
+            choice = await complete(prompt, params, adapter)
         except _BusyError:
             if not self._paused:
                 raise
@@ -127,6 +141,7 @@ class Replica:
         self._paused = True
         await self._request("POST", "/pause", params={"mode": "abort"})
         await self._idle.wait()
+        self._uploads.clear()  # a pause empties vLLM's caches
 
     async def sleep(self) -> None:
         """Give the GPU back: the weights wait in the CPU's memory, and the cache is dropped."""
@@ -183,25 +198,68 @@ class Replica:
     async def _complete(
         self, prompt: Sequence[int], params: SamplingParams, adapter: str | None, **extra: Any
     ) -> Any:
-        label = self._label
-        body = {
-            "model": adapter or self._adapter or self._base_name,
-            "prompt": list(prompt),
-            "max_tokens": params.max_tokens,
-            "temperature": params.temperature,
-            "top_p": params.top_p,
-            "top_k": params.top_k or 0,
-            "seed": params.seed % 2**63,
-            "stop": list(params.stop_strings),
-            "stop_token_ids": sorted(params.stop_tokens),
-            "cache_salt": label,
-            **_ALWAYS,
-            **extra,
-        }
-        (choice,) = (await self._request("POST", "/v1/completions", json=body))["choices"]
-        if any(span["version"] != label for span in choice.get("weight_versions") or ()):
-            raise ReplicaDownError(f"vLLM at {self.url} sampled with weights that are not this run's")
+        body = {"prompt": list(prompt), **_sampling(params), "return_weight_versions": True, **extra}
+        (choice,) = (await self._ask("/v1/completions", body, adapter))["choices"]
         return choice
+
+    async def _complete_with_images(
+        self, prompt: Sequence[int], params: SamplingParams, adapter: str | None
+    ) -> Any:
+        """Return a choice in the form that `_complete` gives."""
+        for tries_left in reversed(range(_UPLOAD_TRIES)):
+            try:
+                reply = await self._ask_with_images(prompt, params, adapter)
+                break
+            except _FailedError:  # vLLM reports a dropped image as any other failure
+                self._uploads.forget(images_in(prompt))
+                if not tries_left:
+                    raise
+        (choice,) = reply["choices"]
+        if choice["token_ids"] and reply["prompt_token_ids"] != list(prompt):
+            raise InfrastructureError(f"vLLM at {self.url} read other tokens than those of the prompt")
+        entries = (choice["logprobs"] or {}).get("content") or ()
+        return choice | {"logprobs": {"token_logprobs": [entry["logprob"] for entry in entries]}}
+
+    async def _ask_with_images(
+        self, prompt: Sequence[int], params: SamplingParams, adapter: str | None
+    ) -> Any:
+        hashes = [
+            await self._uploads.hash_of(image, functools.partial(self._upload, image, adapter))
+            for image in images_in(prompt)
+        ]
+        features = {"mm_hashes": {"image": hashes}, "mm_placeholders": {"image": places_of(prompt)}}
+        body = {"token_ids": list(prompt), "features": features, "sampling_params": _sampling(params)}
+        return await self._ask(_GENERATE, body, adapter)
+
+    async def _upload(self, image: PromptImage, adapter: str | None, url: str) -> Any:
+        """vLLM keeps an image's features under its name. With the label in it, none outlasts its tower."""
+        await self._require_image_cache()
+        part = {"type": "image_url", "url": url, "uuid": f"{self._label}-{image.key:x}"}
+        body = {"token_ids": [self.image_marker], "content_parts": [part]}
+        try:
+            return await self._ask(_GENERATE, body | {"sampling_params": {"max_tokens": 1}}, adapter)
+        except InputError as error:
+            if "At most 0 image" not in str(error):
+                raise
+            raise NoVisionError(
+                f"vLLM at {self.url} takes no images: start it without --language-model-only, and with no "
+                "limit of 0 images in --limit-mm-per-prompt"
+            ) from None
+
+    async def _require_image_cache(self) -> None:
+        if not self._keeps_images:
+            info = await self._request("GET", "/server_info", params={"config_format": "json"})
+            if flag := flag_against_cache(flags_in(info["vllm_config"])):
+                raise NoVisionError(f"vLLM at {self.url} cannot take images: start it without --{flag}")
+            self._keeps_images = True
+
+    async def _ask(self, path: str, body: dict[str, Any], adapter: str | None) -> Any:
+        label, model = self._label, adapter or self._adapter or self._base_name
+        body = {"model": model, "cache_salt": label, "return_token_ids": True, **body}
+        reply = await self._request("POST", path, json=body)
+        if any(span["version"] != label for span in reply["choices"][0].get("weight_versions") or ()):
+            raise ReplicaDownError(f"vLLM at {self.url} sampled with weights that are not this run's")
+        return reply
 
     async def _wait_for_health(self) -> None:
         seconds, cause = self._settings.start_timeout, "it did not answer"
@@ -235,20 +293,30 @@ class Replica:
         raise _refusal(url, path, response)
 
 
-# Every setting that a model's own generation defaults could otherwise fill.
-_ALWAYS = {
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "ignore_eos": True,
-    "skip_special_tokens": False,
-    "logprobs": 0,
-    "return_token_ids": True,
-    "return_weight_versions": True,
-}
+def _sampling(params: SamplingParams) -> dict[str, Any]:
+    """It has every setting that a model's own generation defaults could otherwise fill."""
+    return {
+        "max_tokens": params.max_tokens,
+        "temperature": params.temperature,
+        "top_p": params.top_p,
+        "top_k": params.top_k or 0,
+        "seed": params.seed % 2**63,
+        "stop": list(params.stop_strings),
+        "stop_token_ids": sorted(params.stop_tokens),
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "ignore_eos": True,
+        "skip_special_tokens": False,
+        "logprobs": 0,
+    }
 
 
 class _BusyError(ReplicaDownError):
     """It is paused."""
+
+
+class _FailedError(ReplicaDownError):
+    """It answered a prompt with images with status 500."""
 
 
 def _refusal(url: str, path: str, response: httpx.Response) -> Exception:
@@ -256,7 +324,9 @@ def _refusal(url: str, path: str, response: httpx.Response) -> Exception:
     message = f"vLLM at {url} answered {path} with {status}: {' '.join(response.text.split())[:300]}"
     if status == httpx.codes.UNAUTHORIZED:
         return InputError(f"vLLM at {url} wants a key: set VLLM_API_KEY")
-    if path == "/v1/completions":
+    if path == _GENERATE and status == httpx.codes.INTERNAL_SERVER_ERROR:
+        return _FailedError(message)
+    if path in ("/v1/completions", _GENERATE):
         return {400: InputError, 503: _BusyError}.get(status, ReplicaDownError)(message)
     if status == httpx.codes.NOT_FOUND and response.text.replace(" ", "") == '{"detail":"NotFound"}':
         needs = (

@@ -1,18 +1,21 @@
 """The vLLM sampler: it keeps a fleet of replicas on the weights of the model that is being trained."""
 
 import asyncio
+import functools
 import logging
 import shutil
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from toolgym.chat.images import image_part
 from toolgym.concurrency import all_of
 from toolgym.errors import InfrastructureError, InputError
-from toolgym_agent import Sample, SamplingParams
+from toolgym_agent import Renderer, Sample, SamplingParams
+from toolgym_agent.image_tokens import NoVisionError, has_images
 from toolgym_trainer.config.recipe import Recipe
 from toolgym_trainer.config.sections import SamplerSettings
 from toolgym_trainer.hardware.memory import model_size
@@ -24,6 +27,7 @@ from toolgym_trainer.run.folder import model_location
 from toolgym_trainer.samplers.base import TrainingSampler
 from toolgym_trainer.samplers.vllm import checks
 from toolgym_trainer.samplers.vllm.fleet import Fleet, Generate
+from toolgym_trainer.samplers.vllm.images import image_flags
 from toolgym_trainer.samplers.vllm.replica import Replica
 from toolgym_trainer.samplers.vllm.server import GpuShare, Server, mixture_flags, reaches_output
 from toolgym_trainer.samplers.vllm.sizing import share_gpus
@@ -36,6 +40,7 @@ _TEXT = (
     "If 12 + 30 = 42, then the answer is 42."
 )
 _TRIAL_TEMPERATURE = 0.5
+_TRIAL_TOKENS = 16
 _STRIDE = 3
 _UNMOVED = 1e-7
 _MOVED = 1e-3
@@ -80,6 +85,23 @@ class Probe:
             raise InputError(
                 f"vLLM at {replica.url} reports logprobs from before the temperature: "
                 "start it with --logprobs-mode processed_logprobs"
+            )
+
+    async def check_image(self, replica: Replica, renderer: Renderer) -> None:
+        """Only the tokens of a reply are compared, since they depend on the image the most."""
+        colours = np.random.default_rng(0).integers(256, size=(3, 4, 3), dtype=np.uint8)
+        content = [image_part(colours.repeat(32, 0).repeat(32, 1)), {"type": "text", "text": "Describe it."}]
+        prompt = renderer.prompt([{"role": "user", "content": content}], [])
+        if len(prompt) + _TRIAL_TOKENS > replica.context_length:
+            logger.warning("An image takes too many of vLLM's %d tokens to be tried.", replica.context_length)
+            return
+        tokens, found, *_ = await replica.generate(prompt, SamplingParams(max_tokens=_TRIAL_TOKENS))
+        datum = Datum(prompt + tokens, range(len(prompt), len(prompt) + len(tokens)))
+        if not (gap := _gap(found, (await self._learner.forward([datum]))[0])) <= self._tolerance:
+            raise InfrastructureError(
+                f"vLLM at {replica.url} does not see an image as the learner does: its logprobs are "
+                f"{gap:.3g} from the learner's, and sampler.tolerance is {self._tolerance:g}; "
+                "its --mm-processor-kwargs may differ from image_kwargs"
             )
 
     async def _ask(self, replica: Replica, adapter: str | None) -> list[float]:
@@ -143,6 +165,9 @@ class VllmSampler(TrainingSampler):
     def prepare(self, episode_tokens: int, spare: float = 1.0) -> None:
         checks.check_this_machine(self._settings)
         checks.check_transfer(self._settings, self.recipe.backend)
+        if self._expects_images:
+            checks.check_images(self._settings)
+            self._renderer.require_images()
         self._shares = share_gpus(self.recipe, episode_tokens, spare)
 
     async def start(self, model: Model, folder: Path) -> None:
@@ -152,6 +177,8 @@ class VllmSampler(TrainingSampler):
         flags = mixture_flags(self._settings, self._lora, self._replays) if self._is_mixture else {}
         if self.recipe.backend.kwargs.get("float32_logits"):
             flags["hf-overrides"] = {"head_dtype": "float32"}
+        if self._expects_images:
+            flags |= image_flags(self.recipe.image_kwargs)
         logs = folder / "logs"
         replicas = make_replicas(self._settings, self._location, self._lora, logs, self._shares, flags)
         self.fleet = Fleet(replicas, self._revive, self._pretrained.decode)
@@ -170,7 +197,9 @@ class VllmSampler(TrainingSampler):
     async def sample(
         self, prompt: Sequence[int], params: SamplingParams, generate: Generate | None = None
     ) -> Sample:
-        check_prompt(prompt, params.max_tokens, self._pretrained.vocabulary_size, self.context_length)
+        check_prompt(prompt, params.max_tokens, self._pretrained, self.context_length)
+        if has_images(prompt):
+            self._allow_images()
         sample = await self.fleet.sample(prompt, params, generate)
         if self._replays and sample.routing is None:
             self._replays = False
@@ -205,6 +234,26 @@ class VllmSampler(TrainingSampler):
         kind = GreedyProbe if self._lora and reaches_output(self._lora) else Probe
         return kind(model, self._pretrained, self._settings.tolerance)
 
+    @property
+    def _expects_images(self) -> bool:
+        is_asked_for = not self._settings.flags.get("language-model-only", True)
+        return self.takes_images or (is_asked_for and not self._pretrained.why_no_images)
+
+    @functools.cached_property
+    def _renderer(self) -> Renderer:
+        return self._pretrained.renderer(self.recipe.template_kwargs, self.recipe.image_kwargs)
+
+    def _allow_images(self) -> None:
+        """Somebody else's server may take an image that the run did not expect."""
+        if not self._expects_images and not self._settings.urls:
+            raise NoVisionError(
+                "a prompt has an image, and vLLM was launched for text alone: "
+                "set sampler.args.language_model_only=false"
+            )
+        marker = self._pretrained.tokenizer.convert_tokens_to_ids(self._renderer.require_images().marker)
+        for replica in self.fleet.replicas:
+            replica.image_marker = cast(int, marker)
+
     @asynccontextmanager
     async def _learner_alone(self) -> AsyncIterator[None]:
         """Servers that share the learner's GPUs sleep, and samples wait."""
@@ -232,6 +281,9 @@ class VllmSampler(TrainingSampler):
     async def _admit(self, replica: Replica, expected: list[float]) -> None:
         await self._deliver(replica, expected)
         await self._probe.check_temperature(replica)
+        if self._expects_images:
+            self._allow_images()
+            await self._probe.check_image(replica, self._renderer)
         self.fleet.admit(replica)
 
     async def _export(self) -> list[float]:

@@ -88,6 +88,7 @@ class Server:
             "logprobs-mode": "processed_logprobs",
             "disable-uvicorn-access-log": True,
             "language-model-only": True,  # a vision tower takes memory, and an update would have to resend it
+            "allowed-media-domains": ["none.invalid"],  # with an empty list, it would fetch from any host
         }
         if self.share:
             options["gpu-memory-utilization"] = round(self.share.utilization, 4)

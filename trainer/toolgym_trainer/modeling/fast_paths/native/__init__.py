@@ -1,0 +1,1 @@
+"""Kernels in C, which are compiled for this CPU when a model loads."""
