@@ -23,12 +23,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import save_tiny_model, share_of_digits
 
 TURNS, GROUPS, GROUP_SIZE = 4, 4, 8
-WAYS = {  # with each one's staleness and loss
-    "lockstep": (0, "ppo"),
-    "slots": (0, "ppo"),
-    "asynchronous": (4, "ppo"),
-    "asynchronous-cispo": (4, "cispo"),
-}
+WAYS = {"lockstep": 0, "slots": 0, "asynchronous": 4}  # with each one's staleness
 
 
 class Clock(Monitor):
@@ -85,7 +80,6 @@ def run(way: str, seed: int, model: str, arguments: argparse.Namespace) -> list[
             return toolgym.Turn("More.", share_of_digits(response, self.task))
 
     toolgym.register(task := f"benchmark/{way}-v{seed}", SlowTool)
-    staleness, loss = WAYS[way]
     recipe = {
         "model": model,
         "env": {"id": task, "max_reply_tokens": 32},
@@ -95,8 +89,7 @@ def run(way: str, seed: int, model: str, arguments: argparse.Namespace) -> list[
         "group_size": GROUP_SIZE,
         "temperature": 0.5,
         "optimizer": {"learning_rate": 0.003},
-        "algorithm": {"loss": loss},
-        "rollout": {"staleness": staleness, "slots": GROUPS * GROUP_SIZE},
+        "rollout": {"staleness": WAYS[way], "slots": GROUPS * GROUP_SIZE},
     }
     with tempfile.TemporaryDirectory() as out:
         train(recipe, out, monitor=clock)

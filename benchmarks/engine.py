@@ -1,6 +1,7 @@
-"""Sampled tokens a second of the built-in engine and of a vLLM server, on the same threads, in float32.
+"""Sampled tokens a second of the built-in engine and of a peer, on the same threads and precision.
 
-No two prompts share a token, and each round has new ones, so neither is helped by its cache.
+No two prompts share a token, and each round has new ones, so neither is helped by its cache. The peer is a
+vLLM server, or llama.cpp's own benchmark, which only computes logits and is spared the drawing of tokens.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+import llama_cpp_peer
 import torch
 from workload import SMOL
 
@@ -36,20 +38,24 @@ async def speed(sample, arguments: argparse.Namespace) -> float:
 
 
 async def compare(arguments: argparse.Namespace, logs: Path) -> dict:
-    backend = make_backend("local", arguments.model, {"bfloat16": False})
+    backend = make_backend("local", arguments.model, {"bfloat16": arguments.precision == "bfloat16"})
     own = await speed((await backend.open()).sample, arguments)
     await backend.close()
-    options = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": arguments.requests}
+    peer = llama_cpp_peer.speed(arguments, logs) if arguments.llama_cpp else await vllm_speed(arguments, logs)
+    return {"toolgym": own, "peer": peer, "ratio": round(own / peer, 2)}
+
+
+async def vllm_speed(arguments: argparse.Namespace, logs: Path) -> float:
+    options = {"dtype": arguments.precision, "max_model_len": 512, "max_num_seqs": arguments.requests}
     options |= {"enforce_eager": not arguments.compile, "distributed_executor_backend": "uni"}
     settings = SamplerSettings(name="vllm", command=arguments.vllm, args=options)
     (replica,) = make_replicas(settings, arguments.model, None, logs)
     try:
         await replica.start()
         await replica.resume(0, full_weights=False)
-        peer = await speed(replica.generate, arguments)
+        return await speed(replica.generate, arguments)
     finally:
         await replica.close()
-    return {"toolgym": own, "vllm": peer, "ratio": round(own / peer, 2)}
 
 
 def main() -> None:
@@ -57,6 +63,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--vllm", default="vllm", help="its command")
+    parser.add_argument("--llama-cpp", help="the command llama-batched-bench, to take vLLM's place")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--compile", action="store_true", help="let vLLM compile the model")
     for name, default in {
         "threads": 2,

@@ -43,9 +43,15 @@ class Clock(Monitor):
 def save_endless_model(arguments, folder: Path) -> None:
     """Its one end token is the vocabulary's last and rarest, and its template adds nothing to a prompt."""
     model, tokenizer = workload.load_model(arguments.model), workload.load_tokenizer(arguments.tokenizer)
-    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(len(tokenizer) - 1)
-    tokenizer.chat_template = BARE_TEMPLATE
-    model.config.eos_token_id = model.generation_config.eos_token_id = None
+    template = BARE_TEMPLATE
+    if arguments.images:  # TRL uses the model's own template here, so only its end token is replaced
+        (processor := workload.load_processor(arguments.model)).save_pretrained(folder)
+        tokenizer, template = processor.tokenizer, processor.chat_template
+        template = template.replace("<end_of_utterance>", "{{ eos_token }}")
+    size = tokenizer.vocab_size if arguments.images else len(tokenizer)  # its added tokens are in use
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(size - 1)
+    tokenizer.chat_template = template
+    model.config.get_text_config().eos_token_id = model.generation_config.eos_token_id = None
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
@@ -56,6 +62,9 @@ def main() -> None:
     parser.add_argument("--lora-rank", type=int, help="train an adapter, and not the full weights")
     arguments = parser.parse_args()
     test, *rows = ({"question": prompt} for prompt in workload.prompts(arguments, spare=1))
+    if arguments.images:
+        for row, picture in zip([test, *rows], workload.pictures(len(rows) + 1), strict=True):
+            row["image"] = toolgym.image_part(picture)["image_url"]["url"]
     toolgym.register("benchmark/Noise-v0", Noise, result_len=arguments.result_len, max_turns=arguments.turns)
     with tempfile.TemporaryDirectory() as folder:
         save_endless_model(arguments, Path(folder, "model"))
@@ -72,6 +81,7 @@ def main() -> None:
             "group_size": arguments.group,
             "optimizer": {"learning_rate": 1e-6},
             "lora": {"rank": arguments.lora_rank} if arguments.lora_rank else None,
+            "backend": {"kwargs": {"bfloat16": arguments.precision == "bfloat16"}},
             "checkpoint": {"every": arguments.steps},
         }
         train(recipe, f"{folder}/run", monitor=(clock := Clock()))

@@ -44,12 +44,18 @@ def trl_steps(arguments, model, tokenizer) -> tuple[list[float], list[float]]:
             use_transformers_continuous_batching=arguments.continuous,
             gradient_checkpointing=False,
             use_cpu=not on_gpu,
-            bf16=on_gpu,
+            bf16=arguments.precision == "bfloat16",
             logging_strategy="no",
             save_strategy="no",
             disable_tqdm=True,
         )
         rows = Dataset.from_dict({"prompt": workload.prompts(arguments)})
+        if arguments.images:
+            tokenizer = workload.load_processor(arguments.model)
+            asked = [[{"role": "user", "content": prompt}] for prompt in rows["prompt"]]
+            rows = Dataset.from_dict({"prompt": asked, "image": workload.pictures(len(asked))})
+            for tower in (model.model.vision_model, model.model.connector):  # as toolgym does
+                tower.requires_grad_(False)
         trainer = GRPOTrainer(model, reward, config, rows, processing_class=tokenizer, callbacks=[Clock()])
         generate, trainer._generate = trainer._generate, timed_generate
         trainer.train()
@@ -65,12 +71,13 @@ def plain_steps(arguments, model, tokenizer) -> tuple[list[float], list[float]]:
     optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-6, fused=True)
     prompts, rng, length = workload.prompts(arguments), random.Random(0), arguments.new_tokens
     sampling = {"do_sample": True, "top_k": 0, "min_new_tokens": length, "max_new_tokens": length}
+    autocast = torch.autocast(device.type, torch.bfloat16, arguments.precision == "bfloat16")
     times, generating = [workload.now()], []
     for step in range(arguments.steps):
         own = prompts[step * arguments.prompts : (step + 1) * arguments.prompts]
         rows = [tokenizer.encode(prompt) for prompt in own for _ in range(arguments.group)]
         marks = [[1] * len(row) for row in rows]  # 1 for context, 2 for a sampled token, and 0 for padding
-        with torch.autocast(device.type, torch.bfloat16, device.type == "cuda"):
+        with autocast:
             for turn in range(arguments.turns):
                 for row, mark in zip(rows, marks, strict=True):
                     row += (
@@ -89,7 +96,7 @@ def plain_steps(arguments, model, tokenizer) -> tuple[list[float], list[float]]:
         for start in range(0, len(rows), arguments.micro):
             tokens, mark = (padded(each[start : start + arguments.micro], device) for each in (rows, marks))
             kept = tokens.shape[1] - arguments.prompt_len
-            with torch.autocast(device.type, torch.bfloat16, device.type == "cuda"):
+            with autocast:
                 logits = model(
                     tokens, attention_mask=mark > 0, logits_to_keep=kept + 1, use_cache=False
                 ).logits

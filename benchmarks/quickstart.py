@@ -62,10 +62,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True, help="a folder for the runs")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--plot", type=Path, help="draw the learning curves to this file")
+    parser.add_argument("overrides", nargs="*", help="for the recipe, such as backend.kwargs.bfloat16=false")
     arguments = parser.parse_args()
     for seed in arguments.seeds:
         folder = arguments.out.resolve() / f"seed-{seed}"
-        summary, seconds, peak = run("train", "--out", folder, f"seed={seed}")
+        summary, seconds, peak = run("train", "--out", folder, f"seed={seed}", *arguments.overrides)
         model = "--model", folder, "--max-tokens", 48
         result = {
             "seed": seed,

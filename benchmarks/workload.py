@@ -10,10 +10,22 @@ from itertools import pairwise
 from statistics import median
 
 import torch
+from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
+
+from toolgym_trainer.hardware.precision import cpu_has_bfloat16
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ONE_TILE = {"do_image_splitting": False}
 WORDS = ("one", "two", "sun", "moon", "rain", "wind", "road", "door", "book", "fish")
 _FIELDS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -90,15 +102,30 @@ def flags(description: str | None) -> argparse.ArgumentParser:
         "--micro", type=int, default=8, help="sequences in a peer's pass; toolgym cuts its own"
     )
     parser.add_argument("--continuous", action="store_true", help="for TRL; toolgym always batches so")
+    parser.add_argument(
+        "--precision",
+        choices=["float32", "bfloat16"],
+        default="bfloat16" if torch.cuda.is_available() or cpu_has_bfloat16() else "float32",
+        help="of both sides' arithmetic; by default the quicker on this machine",
+    )
     parser.add_argument("--turns", type=int, default=1)
     parser.add_argument("--result-len", type=int, default=16, help="a tool result's mean length")
+    parser.add_argument(
+        "--images", action="store_true", help=f"a picture in each prompt; for --model {SMOL_VLM}"
+    )
     return parser
 
 
 def load_model(name: str):
+    if name == SMOL_VLM:
+        return AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
     if name in SHAPES:
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name]))
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def load_processor(name: str):
+    return AutoProcessor.from_pretrained(name, **ONE_TILE)
 
 
 def load_tokenizer(name: str):
@@ -120,6 +147,11 @@ def words(rng: random.Random, count: int) -> str:
 def prompts(arguments: argparse.Namespace, spare: int = 0) -> list[str]:
     rng = random.Random(0)
     return [words(rng, arguments.prompt_len) for _ in range(arguments.prompts * arguments.steps + spare)]
+
+
+def pictures(count: int) -> list[Image.Image]:
+    rng = random.Random(0)
+    return [Image.frombytes("RGB", (256, 256), rng.randbytes(3 * 256 * 256)) for _ in range(count)]
 
 
 def tool_result(rng: random.Random, mean: int) -> str:
