@@ -13,10 +13,12 @@ import threading
 import time
 from pathlib import Path
 from statistics import fmean
+from unittest import mock
 
 from matplotlib.figure import Figure
 
 import toolgym
+from toolgym_agent.episode import Episode
 from toolgym_trainer import Monitor, train
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -43,7 +45,7 @@ class Clock(Monitor):
         self._running = episodes or self._running
         self.training &= name != "testing"
 
-    def on_episode(self, episode) -> None:
+    def leave(self) -> None:
         with self._turn:
             self._running -= 1
             self._release_if_all_wait()
@@ -91,7 +93,15 @@ def run(way: str, seed: int, model: str, arguments: argparse.Namespace) -> list[
         "optimizer": {"learning_rate": 0.003},
         "rollout": {"staleness": WAYS[way], "slots": GROUPS * GROUP_SIZE},
     }
-    with tempfile.TemporaryDirectory() as out:
+
+    async def play(episode: Episode, play=Episode.play):
+        """A monitor hears of a cut-off episode only once its group has ended, and that waits for it."""
+        try:
+            return await play(episode)
+        finally:
+            clock.leave()
+
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(Episode, "play", play):
         train(recipe, out, monitor=clock)
     return clock.curve
 

@@ -12,7 +12,7 @@ from learning import assert_alike, family, flat, gradients_of, metrics_of, movin
 from sampling import sample
 from support import stock_model
 from toolgym import InputError
-from toolgym_trainer import LoraParams, make_backend, train
+from toolgym_trainer import LoraParams, load_recipe, make_backend, train
 from toolgym_trainer.algorithms import advantages, losses
 from toolgym_trainer.algorithms.schedule import adam_at
 from toolgym_trainer.algorithms.update import Updater
@@ -167,6 +167,7 @@ async def test_entropy_and_its_gradient_are_stock_torchs(open_backend, tiny_mode
     [
         (["rollout.staleness=0"], "ppo"),
         ([], "dppo"),
+        (["algorithm.loss=ppo"], "ppo"),
         (["algorithm.loss_settings.clip_high_threshold=1.2"], "ppo"),
         (["algorithm.importance_cap=2"], "ppo"),
         (["algorithm=ppo"], "ppo"),
@@ -181,8 +182,16 @@ def test_stale_tokens_get_dppo_unless_the_recipe_chose(recipe, tmp_path, monkeyp
         return run(model, data, loss, *others, **keywords)
 
     monkeypatch.setattr(TrainableModel, "forward_backward", spy)
-    summary = train(recipe("rollout.staleness=4", *overrides), tmp_path)
-    assert (losses, "dppo" in summary["backend"]) == ({expected}, expected == "dppo")
+    train(recipe("rollout.staleness=4", *overrides), tmp_path)
+    assert (losses, load_recipe(tmp_path / "config.yaml").algorithm.loss) == ({expected}, expected)
+
+
+@pytest.mark.parametrize(("first", "then", "expected"), [(0, 4, "ppo"), (4, 0, "dppo"), (4, 4, "dppo")])
+def test_a_resumed_run_keeps_its_loss_whatever_its_staleness(recipe, tmp_path, caplog, first, then, expected):
+    train(recipe(f"rollout.staleness={first}", "steps=1"), tmp_path)
+    train(recipe(f"rollout.staleness={then}", "steps=2"), tmp_path, resume=True)
+    assert load_recipe(tmp_path / "config.yaml").algorithm.loss == expected
+    assert ("no gradient" in caplog.text) == (expected == "ppo")
 
 
 def test_a_token_that_a_model_rules_out_leaves_the_entropy_finite():

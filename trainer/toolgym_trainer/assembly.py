@@ -15,9 +15,8 @@ from toolgym_trainer.algorithms.losses import ENTROPY, LOSS_INPUTS, bind_loss, t
 from toolgym_trainer.algorithms.per_agent import PerAgentUpdater, agent_folder
 from toolgym_trainer.algorithms.update import Updater
 from toolgym_trainer.config.recipe import Recipe
-from toolgym_trainer.config.sections import AlgorithmSettings
+from toolgym_trainer.config.sections import OWN_BACKENDS, AlgorithmSettings
 from toolgym_trainer.hardware.memory import model_size
-from toolgym_trainer.hardware.placement import OWN_BACKENDS
 from toolgym_trainer.hardware.precision import with_precision
 from toolgym_trainer.interface import Backend, LoraParams, Model, Scorer, lora_of, make_backend
 from toolgym_trainer.loop import TrainingLoop
@@ -89,7 +88,6 @@ async def assemble(
 ) -> tuple[TrainingLoop, str]:
     """Return the loop at its last checkpoint, and a description of what it runs on."""
     recipe = with_precision(recipe, folder.checkpoints)
-    recipe, loss_note = _with_loss_for_stale_tokens(recipe)
     backend = make_backend(recipe.backend.name, model_location(recipe.model), recipe.backend.kwargs)
     stack.push_async_callback(backend.close)
     checked = await check_recipe(recipe, plan)
@@ -140,18 +138,7 @@ async def assemble(
     loop = TrainingLoop(
         recipe, buffer, curriculum, mix, updater, sampler, recorder, monitor, stop, steps_done
     )
-    return loop, "; ".join(filter(None, [backend.description, sampler.description, loss_note]))
-
-
-def _with_loss_for_stale_tokens(recipe: Recipe) -> tuple[Recipe, str]:
-    """PPO's default clip is for one step's change. It leaves most stale tokens with no gradient."""
-    algorithm = recipe.algorithm
-    is_chosen = algorithm.loss_settings or algorithm.importance_cap or algorithm.advantages == "gae"
-    is_stale = recipe.rollout.staleness and recipe.backend.name in OWN_BACKENDS
-    if algorithm.loss != "ppo" or is_chosen or not is_stale:
-        return recipe, ""
-    changed = algorithm.model_copy(update={"loss": "dppo"})
-    return recipe.model_copy(update={"algorithm": changed}), "the loss is dppo, since tokens may be stale"
+    return loop, "; ".join(filter(None, [backend.description, sampler.description]))
 
 
 def _supervised_buffer(recipe: Recipe, plan: TaskPlan, checked: Checked, position: Position) -> Buffer | None:

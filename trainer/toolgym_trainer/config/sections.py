@@ -13,6 +13,7 @@ from toolgym.errors import require_choice
 from toolgym_agent.budget import Budget, Unfinished, WhenFull
 
 ENV_SECONDS = 1800  # for one reset, step or group verifier
+OWN_BACKENDS = ("local", "fsdp")
 MAX_STALENESS = 1000
 MAX_RANK = 16_384
 MAX_EPISODES = 2**20  # in one step

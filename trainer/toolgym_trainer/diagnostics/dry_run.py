@@ -16,9 +16,10 @@ from toolgym.errors import require_extra
 from toolgym_agent import Policy, Reply, TokenPolicy, Trajectory
 from toolgym_trainer.assembly import Checked, check_recipe
 from toolgym_trainer.config.recipe import Recipe
+from toolgym_trainer.config.sections import OWN_BACKENDS
 from toolgym_trainer.diagnostics.fitting import Fitting, MemoryReport
 from toolgym_trainer.hardware.memory import GIB, DeviceMemory, device_memory, model_size
-from toolgym_trainer.hardware.placement import OWN_BACKENDS, Placement, place_learner
+from toolgym_trainer.hardware.placement import Placement, place_learner
 from toolgym_trainer.hardware.precision import with_precision
 from toolgym_trainer.interface import make_backend
 from toolgym_trainer.reporting.monitor import Monitor, Monitors

@@ -11,8 +11,6 @@ from toolgym.errors import InputError
 from toolgym_trainer.config.sections import BackendSettings, SamplerSettings
 from toolgym_trainer.system.process import torchrun_rank
 
-OWN_BACKENDS = ("local", "fsdp")
-
 
 @dataclass(frozen=True)
 class Placement:

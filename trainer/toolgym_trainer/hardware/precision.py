@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from toolgym_trainer.config.recipe import Recipe
-from toolgym_trainer.hardware.placement import OWN_BACKENDS
+from toolgym_trainer.config.sections import OWN_BACKENDS
 from toolgym_trainer.modeling.fast_paths.blocks import FAMILIES
 from toolgym_trainer.modeling.pretrained import loading, read_config
 from toolgym_trainer.run.checkpoints import STATE_FILE, Checkpoints

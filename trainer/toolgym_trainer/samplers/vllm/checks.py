@@ -8,8 +8,8 @@ import subprocess
 import torch
 
 from toolgym.errors import InputError, install_command, suggestion
-from toolgym_trainer.config.sections import BackendSettings, SamplerSettings
-from toolgym_trainer.hardware.placement import OWN_BACKENDS, place_learner, server_gpus, tensor_parallel_size
+from toolgym_trainer.config.sections import OWN_BACKENDS, BackendSettings, SamplerSettings
+from toolgym_trainer.hardware.placement import place_learner, server_gpus, tensor_parallel_size
 from toolgym_trainer.interface import LoraParams
 from toolgym_trainer.modeling.pretrained import Pretrained, adapter_base
 from toolgym_trainer.samplers.vllm.images import flag_against_cache

@@ -7,9 +7,9 @@ import torch
 
 from toolgym.errors import InputError
 from toolgym_trainer.config.recipe import Recipe
-from toolgym_trainer.config.sections import SamplerSettings
+from toolgym_trainer.config.sections import OWN_BACKENDS, SamplerSettings
 from toolgym_trainer.hardware.memory import GIB, DeviceMemory, Estimate, device_memory, estimate_memory, gib
-from toolgym_trainer.hardware.placement import OWN_BACKENDS, server_gpus, tensor_parallel_size
+from toolgym_trainer.hardware.placement import server_gpus, tensor_parallel_size
 from toolgym_trainer.samplers.vllm.server import GpuShare
 
 RUNTIME_BYTES = 2 * GIB  # its context, graphs and activations, most of which stay while it sleeps
