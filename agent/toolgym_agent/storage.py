@@ -15,7 +15,9 @@ import pydantic
 
 from toolgym.chat.images import ImageError
 from toolgym.data.load import load_rows
-from toolgym.errors import InputError
+from toolgym.data.sources import as_task
+from toolgym.data.task import Task
+from toolgym.errors import InputError, describe
 from toolgym_agent.stored_images import ImageFolder, urls_in, with_urls
 from toolgym_agent.trajectory import Trajectory
 
@@ -71,6 +73,19 @@ def load_without_images(path: str | os.PathLike[str]) -> list[Trajectory]:
     return _from_any_table(path)
 
 
+def parse_episode(line: bytes) -> Trajectory:
+    """One line, with no image read."""
+    if line.startswith(_OPENINGS):
+        try:
+            return _EPISODE.validate_json(line)
+        except pydantic.ValidationError:
+            pass  # the general reader takes a little more, and names the fault
+    try:
+        return _from_row(as_task(json.loads(line), "it"))
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"it is not JSON: {describe(error)}") from error
+
+
 def holds_episodes(path: Path) -> bool:
     """Whether a file starts as `write_episodes` starts one, or is empty."""
     with path.open("rb") as file:
@@ -107,18 +122,18 @@ def _is_half_written(line: bytes) -> bool:
 
 
 def _from_any_table(path: str | os.PathLike[str]) -> list[Trajectory]:
-    episodes = []
-    for row in load_rows(path):
-        if (found := row["format"]) not in (FORMAT, FORMAT_WITH_IMAGES):
-            raise InputError(
-                f"{row.origin} has format {found!r}, and this toolgym reads {FORMAT} and {FORMAT_WITH_IMAGES}"
-            )
-        # The loader shares its rows between callers, and an episode is its caller's to change.
-        fields = copy.deepcopy({name: row[name] for name in row.keys() - {"format", "reward"}})
-        try:
-            episodes.append(_EPISODE.validate_python(fields))
-        except pydantic.ValidationError as error:
-            fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"]))
-            raise InputError(f"{row.origin} is not an episode: {place}: {fault['msg']}") from error
-    return episodes
+    # The loader shares its rows between callers, and an episode is its caller's to change.
+    return [_from_row(Task(copy.deepcopy(dict(row)), row.origin)) for row in load_rows(path)]
+
+
+def _from_row(row: Task) -> Trajectory:
+    if (found := row["format"]) not in (FORMAT, FORMAT_WITH_IMAGES):
+        raise InputError(
+            f"{row.origin} has format {found!r}, and this toolgym reads {FORMAT} and {FORMAT_WITH_IMAGES}"
+        )
+    try:
+        return _EPISODE.validate_python({name: row[name] for name in row.keys() - {"format", "reward"}})
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"]))
+        raise InputError(f"{row.origin} is not an episode: {place}: {fault['msg']}") from error

@@ -72,7 +72,7 @@ class Trajectory:
     """One episode, or one agent's part in a game.
 
     Attributes:
-        task: In a training mix, the name of the part that it is from.
+        task: Its task's name in a training mix or a suite.
         index: The task, as `reset(options={"index": ...})` picks it.
         group: Shared by the episodes of a rollout that tried the same task.
         member: Its place in the group, which the agents of one game share.
@@ -92,6 +92,8 @@ class Trajectory:
         states: In a multi-agent game, what all agents saw before each of this one's turns.
         stop_strings: Text at which the task wants a reply to end.
         trained: Whether its group was part of a training step's update.
+        task_id: Its task's id, if `toolgym eval` or a run played it.
+        model: Likewise its model, which in a run is the one that the run started from.
     """
 
     task: str = ""
@@ -118,6 +120,8 @@ class Trajectory:
     stop_strings: list[str] = field(default_factory=list)
     trained: bool = False
     unfinished: str = ""
+    task_id: str = ""
+    model: str = ""
 
     @property
     def reward(self) -> float | None:

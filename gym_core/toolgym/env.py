@@ -159,14 +159,14 @@ class ChatEnv(gym.Env[list[Message], Action]):
         if verifier and asks_for(verifier, "tokens"):
             self.counts_tokens = True
         self._tasks: Rows | Generated
+        self._given_rows: Rows | None = None  # before `read_row`
         if callable(data):
             if columns:
                 raise InputError("columns applies only to data, not to generated tasks")
             self._tasks = Generated(data, split, self.read_row)
         else:
-            self._tasks = self._arrange(load_fields(data, columns, split)).read_with(
-                self.read_row, skip_bad_rows
-            )
+            self._given_rows = self._arrange(load_fields(data, columns, split))
+            self._tasks = self._given_rows.read_with(self.read_row, skip_bad_rows)
         self._next_row = 0
         self._turns_taken = 0
         self._running = False

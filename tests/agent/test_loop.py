@@ -12,7 +12,8 @@ from support import call
 from toolgym import InfrastructureError, InputError
 from toolgym_agent import Budget, Reply, StopReason, Trajectory, load_episodes, rollout, score
 from toolgym_agent.rollouts import Player
-from toolgym_agent.scoring.scores import pass_at_k, wilson_interval
+from toolgym_agent.scoring.intervals import wilson_interval
+from toolgym_agent.scoring.scores import pass_at_k
 from toolgym_agent.storage import _from_any_table, write_episodes
 from toolgym_agent.trajectory import Branch
 

@@ -109,7 +109,9 @@ async def assemble(
     updater = updaters.get("") or PerAgentUpdater(updaters)
     source: Sampler | dict[str, Model] = sampler if "" in models else models
     policy_at = functools.partial(TokenPolicy, source, renderer, context_length=sampler.context_length)
-    mix = Mix(plan, policy_at(temperature=recipe.temperature), recipe.group_size, monitor.on_episode)
+    mix = Mix(
+        plan, policy_at(temperature=recipe.temperature), recipe.group_size, monitor.on_episode, recipe.model
+    )
     curriculum = Curriculum(recipe, plan, position.pass_rates)
     buffer = buffer or RolloutBuffer(mix.play_group, _pace(recipe), steps_done, position, curriculum)
     stack.push_async_callback(buffer.close)

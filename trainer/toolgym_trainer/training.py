@@ -20,6 +20,7 @@ from toolgym_trainer.rollout.tasks import TaskPlan, plan_tasks
 from toolgym_trainer.run.branching import branch, find_branch_point, undo_branch
 from toolgym_trainer.run.folder import RunFolder, SkippedRow
 from toolgym_trainer.run.signals import Stop, StoppedError
+from toolgym_trainer.run.status import keeping_status
 from toolgym_trainer.system.cluster import connected
 from toolgym_trainer.system.process import require_train_extra, torchrun_rank
 
@@ -152,7 +153,7 @@ async def _run(
             folder.rewind(recipe, plan.fingerprint)
         names = ", ".join(source.name or source.settings.id for source in plan.sources)
         names = names or str(recipe.algorithm.episodes)
-        with stop.listening():
+        with stop.listening(), keeping_status(folder):
             monitor.on_start(f"{recipe.model} on {names} ({description})", loop.steps_done, recipe.steps)
             summary = await loop.run() | {"backend": description}
             folder.save_summary(summary)

@@ -6,14 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from toolgym.errors import InputError
+from toolgym_agent.scoring.intervals import FULL_REWARD, mean_interval
 from toolgym_agent.trajectory import Trajectory, by_agent
-
-FULL_REWARD = 1.0
-_Z95 = statistics.NormalDist().inv_cdf(0.975)
-_RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -54,14 +49,11 @@ def score(episodes: Iterable[Trajectory]) -> Scores:
     if not by_task:
         raise InputError("there is no scored episode to summarise")
     groups = list(by_task.values())
-    means = [statistics.fmean(group) for group in groups]
-    mean = statistics.fmean(means)
-    pass_fail = all(reward in (0.0, FULL_REWARD) for group in groups for reward in group)
     samples = max(map(len, groups))
     sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
     return Scores(
-        mean=mean,
-        interval=wilson_interval(mean, len(means)) if pass_fail else bootstrap_interval(means),
+        mean=statistics.fmean(map(statistics.fmean, groups)),
+        interval=mean_interval(groups),
         pass_at={
             k: statistics.fmean(pass_at_k(group, k) for group in groups if len(group) >= k) for k in sizes
         },
@@ -97,20 +89,3 @@ def pass_at_k(rewards: Sequence[float], k: int) -> float:
     """The unbiased estimate of Chen et al. (2021), "Evaluating Large Language Models Trained on Code"."""
     misses = sum(reward < FULL_REWARD for reward in rewards)
     return 1 - math.comb(misses, k) / math.comb(len(rewards), k)
-
-
-def wilson_interval(rate: float, count: int) -> tuple[float, float]:
-    """Unlike the normal interval, it keeps a width at rates of 0 and 1."""
-    weight = _Z95**2 / count
-    centre = (rate + weight / 2) / (1 + weight)
-    half = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4) / (1 + weight)
-    return max(0.0, min(rate, centre - half)), min(1.0, max(rate, centre + half))
-
-
-def bootstrap_interval(values: Sequence[float]) -> tuple[float, float] | None:
-    if len(values) < 2:
-        return None
-    rng, array = np.random.default_rng(0), np.asarray(values)
-    means = [rng.choice(array, len(array)).mean() for _ in range(_RESAMPLES)]
-    low, high = np.quantile(means, [0.025, 0.975])
-    return float(low), float(high)

@@ -172,7 +172,7 @@ class Hardware(Section):
 
 
 def read_hardware(overrides: Iterable[str]) -> Hardware:
-    return _validated(Hardware, _parse(overrides))
+    return validated(Hardware, _parse(overrides))
 
 
 def load_recipe(source: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()) -> Recipe:
@@ -228,14 +228,14 @@ def _overridden(settings: dict[str, Any], overrides: Iterable[str]) -> Recipe:
 
 
 def validate_recipe(settings: Mapping[str, Any]) -> Recipe:
-    return _validated(Recipe, settings)
+    return validated(Recipe, settings)
 
 
 def _parse(overrides: Iterable[str]) -> dict[str, Any]:
     return parse_overrides(_SHORTHAND.sub(r"\1.name=", each) for each in overrides)
 
 
-def _validated(shape: type[Shape], settings: Mapping[str, Any]) -> Shape:
+def validated(shape: type[Shape], settings: Mapping[str, Any]) -> Shape:
     try:
         return shape.model_validate(dict(settings))
     except pydantic.ValidationError as error:

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from toolgym_agent import Trajectory
 from toolgym_agent.sampling import derive_seed
-from toolgym_agent.scoring.scores import FULL_REWARD
+from toolgym_agent.scoring.intervals import FULL_REWARD
 from toolgym_trainer.config.recipe import Recipe
 from toolgym_trainer.rollout.tasks import TaskPlan
 

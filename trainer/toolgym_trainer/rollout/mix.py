@@ -17,10 +17,15 @@ class Mix:
     """All tasks of a run play at once, so that the sampler batches them together. Often there is only one."""
 
     def __init__(
-        self, plan: TaskPlan, policy: Policy, group_size: int, on_episode: Callable[[Trajectory], None]
+        self,
+        plan: TaskPlan,
+        policy: Policy,
+        group_size: int,
+        on_episode: Callable[[Trajectory], None],
+        model: str = "",
     ) -> None:
         self._plan = plan
-        self._group_size = group_size
+        self._group_size, self._model = group_size, model
         self._on_episode = on_episode
         self._players = {
             source.name: Player(source.train_envs, policy, _budget(source), on_episode=self._reporter(source))
@@ -85,7 +90,7 @@ class Mix:
 
     def _reporter(self, source: TaskSource) -> Callable[[Trajectory], None]:
         def report(episode: Trajectory) -> None:
-            episode.task = source.name
+            episode.task, episode.task_id, episode.model = source.name, source.settings.id, self._model
             self._on_episode(episode)
 
         return report

@@ -39,7 +39,7 @@ def read_demonstrations(pattern: str, min_reward: float | None, eval_questions: 
         is_ours = isinstance(source, Path) and holds_episodes(source)
         if is_ours or {"format", "opening"} <= first_readable(rows := load_rows(source)).keys():
             count += len(episodes := load_episodes(source))
-            kept += _whole(episodes, pattern, min_reward)
+            kept += whole_episodes(episodes, pattern, min_reward)
         else:
             kept += _conversations(rows, str(source))
     if not kept:
@@ -101,7 +101,9 @@ def _usable(items: Sequence[T], read: Callable[[T], Trajectory], name: str) -> l
     return episodes
 
 
-def _whole(episodes: Iterable[Trajectory], pattern: str, min_reward: float | None) -> Iterable[Trajectory]:
+def whole_episodes(
+    episodes: Iterable[Trajectory], pattern: str, min_reward: float | None
+) -> Iterable[Trajectory]:
     for episode in episodes:
         places = (place for history in episode.conversations for place in history.places)
         if not (

@@ -55,15 +55,16 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.logs = path / "logs"
         self.tokenizer = path / "tokenizer.json"
-        self._warnings = path / "warnings.jsonl"
-        self._metrics = path / "metrics.jsonl"
+        self.warnings_file = path / "warnings.jsonl"
+        self.metrics_file = path / "metrics.jsonl"
         self._skipped = path / "skipped.jsonl"
-        self._summary = path / "summary.json"
+        self.summary = path / "summary.json"
+        self.status = path / "status.json"
         self._episodes = path / "episodes"
         self.lock_file = path / _LOCK_FILE
         self._lock = filelock.FileLock(self.lock_file, thread_local=False)
         self._made: list[Path] = []
-        self._changes = path / "changes.jsonl"
+        self.changes_file = path / "changes.jsonl"
         self._pending_changes: list[dict[str, Any]] = []
         self._loses_work = False
 
@@ -88,7 +89,7 @@ class RunFolder:
 
     def recipe_after(self, step: int) -> Recipe:
         """The recipe under which the run took its next step, whatever later resumes have changed."""
-        changes = read_records(self._changes)
+        changes = read_records(self.changes_file)
         later = (own for own in reversed(changes) if own["step"] > step and is_within(own["key"], COURSE))
         return self.recipe(f"{own['key']}={json.dumps(own['from'])}" for own in later)
 
@@ -102,10 +103,10 @@ class RunFolder:
         return settings
 
     def metrics(self) -> list[dict[str, Any]]:
-        return read_records(self._metrics)
+        return read_records(self.metrics_file)
 
     def warnings(self) -> list[dict[str, Any]]:
-        return read_records(self._warnings)
+        return read_records(self.warnings_file)
 
     def skipped(self) -> list[SkippedRow]:
         try:
@@ -120,10 +121,21 @@ class RunFolder:
     def episode_files(self) -> list[tuple[str, int, Path]]:
         return [(path.name.partition("-")[0], step, path) for step, path in by_step(self._episodes)]
 
+    def eval_files(self) -> list[tuple[str, int, Path]]:
+        """Each evaluation's set, step and episodes. The run's own tasks are the set with no name."""
+        return [
+            ("" if path.parent == self._episodes else path.parent.name, step, path)
+            for step, path in sorted(self._evaluations())
+            if path.suffix == ".jsonl"
+        ]
+
+    def held_out_losses(self) -> list[tuple[int, Path]]:
+        return [(step, path) for step, path in self._evaluations() if path.suffix == ".json"]
+
     def lock(self) -> None:
         """Keep other processes out until `unlock`, or until this one dies."""
         try:
-            self._lock.acquire(blocking=False)
+            self._lock.acquire(timeout=0.2)  # a viewer holds it for a moment, to see whether it is free
         except filelock.Timeout:
             raise InputError(f"another process is training in {self.path}") from None
 
@@ -144,7 +156,7 @@ class RunFolder:
         for path in filter(Path.exists, (self._skipped, *evaluations)):
             shutil.copy(path, copy := self._within(target, path))
             copy_images(path, copy)
-        for path in filter(Path.exists, (self._metrics, self._warnings, self._changes)):
+        for path in filter(Path.exists, (self.metrics_file, self.warnings_file, self.changes_file)):
             write_records(target / path.name, [each for each in read_records(path) if each["step"] <= step])
 
     def check_sources(self, recipe: Recipe, rows: str, may_differ: str = "") -> None:
@@ -163,7 +175,7 @@ class RunFolder:
         if recipe.steps < (taken := self.checkpoints.last):
             raise InputError(f"{self.path} has taken {taken} steps already, more than {recipe.steps}")
         unsaved = max((line["step"] for line in self.metrics()), default=0) - taken
-        self._loses_work = unsaved > (0 if self._summary.exists() else saved.checkpoint.every)
+        self._loses_work = unsaved > (0 if self.summary.exists() else saved.checkpoint.every)
         if self._loses_work and not taken:
             raise InputError(
                 f"{self.path} has {unsaved} steps past any checkpoint, and resuming would erase them"
@@ -199,9 +211,9 @@ class RunFolder:
         )
         if self._loses_work or self.checkpoints.damaged:
             self._set_aside(later)
-        for path in (*later, self._summary):
+        for path in (*later, self.summary):
             path.unlink(missing_ok=True)
-        for path in filter(Path.exists, (self._metrics, self._warnings)):
+        for path in filter(Path.exists, (self.metrics_file, self.warnings_file)):
             write_records(path, [record for record in read_records(path) if record["step"] <= step])
         self.note_changes(self._pending_changes)
         files.write_text(self.config, config_text(recipe, rows))
@@ -211,7 +223,8 @@ class RunFolder:
         step = self.checkpoints.last
         if changes:
             write_records(
-                self._changes, [*read_records(self._changes), *({"step": step} | each for each in changes)]
+                self.changes_file,
+                [*read_records(self.changes_file), *({"step": step} | each for each in changes)],
             )
         keys = [change["key"] for change in changes]
         if told := [key for key in keys if key not in ("steps", "run")]:
@@ -258,7 +271,9 @@ class RunFolder:
         damaged = self.checkpoints.damaged
         aside = self._move_aside((*episodes, *map(self.checkpoints.path, damaged)))
         with files.writing(aside):
-            for path in filter(Path.exists, (self.config, self._metrics, self._warnings, self._summary)):
+            for path in filter(
+                Path.exists, (self.config, self.metrics_file, self.warnings_file, self.summary)
+            ):
                 shutil.copy(path, aside)
         cause = damaged[max(damaged)] if damaged else "the newest checkpoint is gone"
         logger.warning(
@@ -278,7 +293,7 @@ class RunFolder:
         if (step := self.checkpoints.best) is None:
             return None
         rescored = any(
-            each["step"] and is_within(each["key"], SCORING) for each in read_records(self._changes)
+            each["step"] and is_within(each["key"], SCORING) for each in read_records(self.changes_file)
         )
         start = -math.inf
         with suppress(InputError, OSError):  # old episodes may have been deleted, to save room
@@ -301,20 +316,20 @@ class RunFolder:
             write_episodes(file, episodes, path)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        with files.writing(self._metrics):
-            with self._metrics.open("a", encoding="utf-8") as file:
+        with files.writing(self.metrics_file):
+            with self.metrics_file.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(metrics) + "\n")
-            files.flush(self._metrics)
+            files.flush(self.metrics_file)
 
     def add_to_line(self, step: int, metrics: Mapping[str, Any]) -> None:
         lines = [{**line, **metrics} if line["step"] == step else line for line in self.metrics()]
-        write_records(self._metrics, lines)
+        write_records(self.metrics_file, lines)
 
     def add_warning(self, warning: Mapping[str, Any]) -> None:
-        write_records(self._warnings, [*self.warnings(), warning])
+        write_records(self.warnings_file, [*self.warnings(), warning])
 
     def save_summary(self, summary: Mapping[str, Any]) -> None:
-        files.write_text(self._summary, json.dumps(summary, indent=2) + "\n")
+        files.write_text(self.summary, json.dumps(summary, indent=2) + "\n")
 
 
 def model_location(name: str) -> str:
