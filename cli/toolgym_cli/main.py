@@ -16,11 +16,13 @@ from typer.core import TyperCommand
 from toolgym.errors import InputError, ToolgymError
 from toolgym_cli.commands.audit import audit
 from toolgym_cli.commands.check import check
+from toolgym_cli.commands.compare import compare
 from toolgym_cli.commands.doctor import doctor
 from toolgym_cli.commands.evaluate import evaluate
 from toolgym_cli.commands.host import host
 from toolgym_cli.commands.play import play
 from toolgym_cli.commands.runs import export, view
+from toolgym_cli.commands.select import select
 from toolgym_cli.commands.servers import proxy, serve
 from toolgym_cli.commands.tasks import list_tasks, new
 from toolgym_cli.commands.train import train
@@ -56,6 +58,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "list": list_tasks,
     "play": play,
     "eval": evaluate,
+    "compare": compare,
+    "select": select,
     "train": train,
     "view": view,
     "export": export,

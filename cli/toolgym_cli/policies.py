@@ -23,15 +23,24 @@ def open_policy(
     envs: ChatVectorEnv,
     tasks: Sequence[int],
     image_kwargs: list[str] | None = None,
+    api_key_env: str = "OPENAI_API_KEY",
 ) -> AbstractAsyncContextManager[Policy]:
     if base_url is None:
         return local_policy(model, temperature, envs, tasks, image_kwargs)
     if image_kwargs:
         raise InputError("--image-kwargs is for a local model, since an endpoint prepares images itself")
-    key, fields = os.environ.get("OPENAI_API_KEY"), parse_overrides(body or ())
+    key, fields = os.environ.get(api_key_env), parse_overrides(body or ())
     return EndpointPolicy(
         base_url, model, api_key=key, temperature=temperature, timeout=timeout, extra_body=fields
     )
+
+
+def require_model(model: str) -> None:
+    """Read a local model's config and tokenizer, and none of its weights."""
+    require_train_extra()
+    from toolgym_trainer.modeling.pretrained import inspect_model
+
+    inspect_model(model_location(model))
 
 
 @asynccontextmanager

@@ -47,6 +47,17 @@ def note(text: str, style: str = "") -> None:
     stderr.print(plain(text, style))
 
 
+def show_table(rows: Iterable[Iterable[str]]) -> None:
+    """The first row is the header. Nothing is wrapped or cut, so that a pipe gets whole lines."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
+    for number, row in enumerate(cells):
+        line = "  ".join(
+            cell.plain + " " * (width - cell.cell_len) for cell, width in zip(row, widths, strict=True)
+        )
+        stdout.print(Text(line.rstrip(), "" if number else "dim"))
+
+
 def show_messages(console: Console, messages: Iterable[Message]) -> None:
     for message in messages:
         label = plain(f"{message['role']:>9}  ", _ROLE_STYLES.get(message["role"], "dim"))

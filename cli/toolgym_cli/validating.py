@@ -1,22 +1,19 @@
 """`toolgym check --validate`: each row's status, and a file of the sound ones."""
 
 import dataclasses
-import datetime
 import json
 import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, redirect_stdout
-from decimal import Decimal
 from pathlib import Path
-
-import numpy as np
 
 from toolgym import ChatEnv, InputError, Task
 from toolgym.checks.subject import Subject, chat_env
 from toolgym.checks.validation import validate
 from toolgym.data.load import load_rows
 from toolgym_cli.options import new_jsonl_file
+from toolgym_cli.row_files import row_line
 from toolgym_cli.terminal import note, plain, progress_bars
 
 GENERATED_ROWS = 100
@@ -32,7 +29,7 @@ def validate_rows(subject: Subject, runs: int, out: Path | None, jobs: int, as_j
             for result in bars.track(validated, len(indices), description="Validating"):
                 results.append(result)
                 if result.status == "sound" and file:
-                    print(json.dumps(dict(row_at(result.index)), default=_as_json), file=file, flush=True)
+                    print(row_line(row_at(result.index)), end="", file=file, flush=True)
                 elif result.status != "sound" and not as_json:
                     print(plain(f"{result.status:11}row {result.index}: {result.reason}"), file=printed)
     counts = Counter(result.status for result in results)
@@ -50,11 +47,3 @@ def _given_rows(subject: Subject, env: ChatEnv) -> Callable[[int], Task]:
     if Path(str(data)).is_dir() or len(rows := load_rows(data, env.split)) != env.num_tasks:
         raise InputError(f"the tasks of {subject.id} are not one row each, so --write cannot write them")
     return rows.__getitem__
-
-
-def _as_json(value: object) -> object:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, datetime.date | datetime.time | Decimal | Path):
-        return str(value)
-    raise InputError(f"--write cannot write these rows, which hold a {type(value).__name__}")

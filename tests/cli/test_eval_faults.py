@@ -118,7 +118,7 @@ def test_a_resume_plays_again_what_failed_or_has_changed(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--model=other"], "--model takes one value"),
+        (["--seed=1", "--seed=2"], "--seed takes one value"),
         (["--resume"], "needs --out"),
         (["--unfinished", "x"], "lowest"),
     ],

@@ -1,37 +1,52 @@
 """`toolgym eval`"""
 
 import asyncio
-import dataclasses
 import json
-from contextlib import closing
+import shlex
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
-from toolgym import ToolgymError
-from toolgym.data.sources import warn_of_bad_rows
-from toolgym.registry import open_test_task
-from toolgym_agent import Budget, Scores, StopReason, Trajectory, score
+from toolgym import InputError, ToolgymError
+from toolgym.errors import describe
+from toolgym_agent import Scores
 from toolgym_agent.budget import WhenFull
-from toolgym_agent.rollouts import Player
-from toolgym_agent.storage import write_episodes
 from toolgym_cli import options
-from toolgym_cli.policies import open_policy
-from toolgym_cli.saved_eval import saved_eval
-from toolgym_cli.terminal import note, plain, progress_bars, stdout
+from toolgym_cli.evaluation.job import Job, Policies, open_envs
+from toolgym_cli.evaluation.suite import (
+    ModelSettings,
+    Suite,
+    TaskSettings,
+    is_suite,
+    make_suite,
+    naming,
+    only_of,
+    read_suite,
+)
+from toolgym_cli.policies import require_model
+from toolgym_cli.terminal import note, plain, show_table, stdout
 from toolgym_trainer.config.parsing import parse_overrides
+from toolgym_trainer.config.recipe import validated
 from toolgym_trainer.config.sections import ENV_SECONDS
 from toolgym_trainer.run.signals import Stop, StoppedError
 
-_GENERATED_TASKS = 64
+Jobs = Mapping[str, Mapping[str, Job]]  # by model, and then by task
 
 
 def evaluate(
-    task_id: options.TaskId,
-    model: Annotated[str, Option(help=options.MODEL_HELP)],
+    context: typer.Context,
+    task_id: Annotated[
+        str,
+        Argument(metavar="ID | SUITE.yaml", help="A task's id or module:id, or a file of models and tasks."),
+    ],
     arguments: options.TaskArguments = None,
+    models: Annotated[
+        list[str] | None, Option("--model", help=f"{options.MODEL_HELP} Repeat it for more.")
+    ] = None,
     base_url: options.BaseUrl = None,
     timeout: options.Timeout = 300.0,
     body: options.Body = None,
@@ -47,7 +62,10 @@ def evaluate(
     when_full: Annotated[WhenFull, Option(help="What to do when the window is full.")] = "stop",
     concurrency: Annotated[int, Option(min=1, max=16_384, help="Episodes at a time.")] = 32,
     seed: options.Seed = 0,
-    out: Annotated[Path | None, Option(help="A new .jsonl file for the episodes.")] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="A new .jsonl file for the episodes; for a suite or several models, a folder."),
+    ] = None,
     as_json: options.Json = False,
     resume: Annotated[bool, Option("--resume", help="Go on from the episodes that --out holds.")] = False,
     unfinished: Annotated[
@@ -63,80 +81,144 @@ def evaluate(
     ] = None,
     image_kwargs: options.ImageSettings = None,
 ) -> None:
-    """Score a model on a task's test split."""
-    kwargs = parse_overrides(arguments or ())
-    if temperature is None:
-        temperature = 0.0 if samples == 1 else 1.0
-    budget = Budget(
-        max_reply_tokens=max_tokens,
-        max_turns=max_turns,
-        max_seconds=max_seconds,
-        max_context_tokens=max_context,
-        when_full=when_full,
-        max_thinking_tokens=max_thinking,
-        notice_at=notice_at,
-        **parse_overrides([f"unfinished={unfinished}"]),
-    )
-
-    settings: dict[str, object] = {
-        "task": task_id,
-        "arguments": kwargs,
-        "model": model,
-        "body": body,
-        "samples": samples,
-        "image_kwargs": image_kwargs,
+    """Score a model on a task's test split, or several models on a suite of tasks."""
+    values = context.params | parse_overrides([f"unfinished={unfinished}"])
+    flags = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in values.items()
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE"
     }
-    settings |= {"temperature": temperature, "seed": seed, **dataclasses.asdict(budget)}
+    out = out and out.expanduser()
+    if is_suite(task_id):
+        if arguments:
+            raise InputError(
+                f"in a suite, a task's arguments go under its kwargs, so {arguments[0]} is not used"
+            )
+        _score_suite(read_suite(task_id, models or (), flags), out, resume, as_json)
+        return
+    if not models:
+        raise InputError("name the model with --model")
+    task = {"id": task_id, "kwargs": parse_overrides(arguments or ())}
+    if models[1:]:
+        _score_suite(make_suite(models, [task], {}, flags), out, resume, as_json)
+        return
+    model = validated(ModelSettings, only_of(ModelSettings, flags) | {"model": models[0]})
+    settings = validated(TaskSettings, only_of(TaskSettings, flags) | task)
+    with open_envs(settings) as envs:
+        _score_one(Job(model, settings, envs, out), resume, as_json)
+
+
+def _score_one(job: Job, resume: bool, as_json: bool) -> None:
+    async def play() -> None:
+        async with Policies(job.model) as policies:
+            await job.play(policies, resume, stop)
+
+    def show() -> None:
+        result = job.result()
+        if as_json:
+            print(json.dumps(result), flush=True)
+        else:
+            stdout.print(plain("partial result\n" * result["partial"] + _report(job.scores())))
+
     stop = Stop("Stopping.")
-
-    async def play_the_rest(file: TextIO | None) -> None:
-        def on_episode(episode: Trajectory) -> None:
-            episodes.append(episode)
-            bars.advance(bar)
-            if file:
-                write_episodes(file, [episode])
-
-        done = {episode.index for episode in episodes}
-        if not (left := {index: index for index in indices if index not in done}):
-            return
-        async with open_policy(
-            model, base_url, temperature, timeout, body, envs, [*left], image_kwargs
-        ) as policy:
-            player = Player(envs, policy, budget, on_episode=on_episode)
-            player.expect_only(indices)
-            with progress_bars() as bars, stop.listening():
-                bar = bars.add_task("episodes", total=len(indices) * samples, completed=len(episodes))
-                await stop.unless_stopped(player.play_batch(left, samples, seed))
-        player.check_whole_job(episodes)
-
-    with closing(open_test_task(task_id, concurrency, {"slot_timeout": env_timeout} | kwargs)) as envs:
-        rows = envs.task_env.num_tasks
-        indices = range((tasks or _GENERATED_TASKS) if rows is None else min(tasks or rows, rows))
-        with saved_eval(out, resume, settings, envs.task_env, indices) as (episodes, file):
-            try:
-                asyncio.run(play_the_rest(file))
-            except (StoppedError, ToolgymError) as error:
-                if any(episode.reward is not None for episode in episodes):
-                    _show(episodes, len(indices), as_json, is_partial=True)
-                    note(f"A partial score favours quick episodes.{' Go on with --resume.' * bool(out)}")
-                raise stop.as_exit() if isinstance(error, StoppedError) else error from None
-    _show(episodes, len(indices), as_json, is_partial=False)
-    if any(episode.stop is StopReason.ERROR for episode in episodes):
+    try:
+        asyncio.run(play())
+    except (StoppedError, ToolgymError) as error:
+        if job.has_score:
+            show()
+            note(f"A partial score favours quick episodes.{' Go on with --resume.' * bool(job.out)}")
+        raise stop.as_exit() if isinstance(error, StoppedError) else error from None
+    show()
+    if job.has_failures:
         raise typer.Exit(1)
 
 
-def _show(episodes: list[Trajectory], tasks: int, as_json: bool, is_partial: bool) -> None:
-    scores = score(sorted(episodes, key=lambda episode: (episode.index, episode.member)))
-    scores = dataclasses.replace(scores, missing_tasks=tasks - scores.tasks)
-    skipped = {own.index: own.reason for own in episodes if own.stop is StopReason.SKIPPED}
-    warn_of_bad_rows(skipped, "the evaluation")
+def _score_suite(suite: Suite, out: Path | None, resume: bool, as_json: bool) -> None:
+    """A model or task that fails costs only its own cells."""
+    stop = Stop("Stopping.")
+    errors: dict[tuple[str, str], str] = {}
+
+    async def play() -> None:
+        for model, by_task in jobs.items():
+            async with Policies(suite.models[model]) as policies:
+                for task, job in by_task.items():
+                    note(f"{model} on {task}", "dim")
+                    try:
+                        await job.play(policies, resume, stop)
+                    except ToolgymError as error:
+                        errors[model, task] = describe(error, 1000)
+                        note(f"error: {model} on {task}: {errors[model, task]}", "red")
+
+    with ExitStack() as stack:
+        jobs = _open_jobs(stack, suite, out, resume)
+        try:
+            asyncio.run(play())
+        except StoppedError:
+            raise stop.as_exit() from None
+        finally:
+            _show_suite(jobs, errors, as_json)
+            has_failures = any(job.has_failures for by_task in jobs.values() for job in by_task.values())
+            if out and has_failures:
+                note("Go on with --resume.")
+    if has_failures:
+        raise typer.Exit(1)
+    if out and len(jobs) > 1:
+        note(f"To compare two: toolgym compare {shlex.join(str(out / name) for name in [*jobs][:2])}", "dim")
+
+
+def _open_jobs(stack: ExitStack, suite: Suite, out: Path | None, resume: bool) -> Jobs:
+    """All that can be checked is, before the first model loads."""
+    if resume and not out:
+        raise InputError("--resume needs --out, the folder of the evaluation to go on with")
+    if out and (out.is_file() or out.suffix == ".jsonl"):
+        raise InputError(f"with a suite or several models, --out names a folder, and not {out}")
+    files = {
+        (model, task): out and out / model / f"{task}.jsonl" for model in suite.models for task in suite.tasks
+    }
+    if not resume and (taken := next((file for file in files.values() if file and file.exists()), None)):
+        raise InputError(f"{taken} exists already; go on with --resume, or name another folder")
+    envs = {}
+    for name, task in suite.tasks.items():
+        with naming(f"tasks.{name}"):
+            envs[name] = stack.enter_context(open_envs(task))
+    for name, model in suite.models.items():
+        if not model.base_url:
+            with naming(f"models.{name}"):
+                require_model(model.model)
+    return {
+        name: {task: Job(model, suite.tasks[task], envs[task], files[name, task], task) for task in envs}
+        for name, model in suite.models.items()
+    }
+
+
+def _show_suite(jobs: Jobs, errors: Mapping[tuple[str, str], str], as_json: bool) -> None:
+    results: dict[str, dict[str, Any]] = {model: {} for model in jobs}
+    for model, by_task in jobs.items():
+        for task, job in by_task.items():
+            error = {"error": errors[model, task]} if (model, task) in errors else {}
+            results[model][task] = (
+                job.result() if job.has_score else {"mean": None, "partial": True}
+            ) | error
     if as_json:
-        print(
-            json.dumps(dataclasses.asdict(scores) | {"skipped": sorted(skipped), "partial": is_partial}),
-            flush=True,
-        )
-    else:
-        stdout.print(plain("partial result\n" * is_partial + _report(scores)))
+        print(json.dumps(results), flush=True)
+        return
+    rows = [["", "tasks", *jobs]]
+    for task, job in next(iter(jobs.values())).items():
+        cells, samples = [by_task[task] for by_task in results.values()], job.task.samples
+        rows.append([task, str(len(job.indices)), *map(_cell, cells)])
+        if samples > 1:
+            rates = (cell.get("pass_at", {}).get(samples) for cell in cells)
+            rows.append([f"  pass@{samples}", "", *("" if rate is None else f"{rate:.3f}" for rate in rates)])
+    show_table(rows)
+    note("Each cell is the mean reward, with its 95% interval.", "dim")
+
+
+def _cell(result: Mapping[str, Any]) -> str:
+    if result["mean"] is None:
+        return "failed" if "error" in result else "not run"
+    interval = " ({:.3f} to {:.3f})".format(*result["interval"]) if result["interval"] else ""
+    lacks = f", lacks {result['missing_tasks']} tasks" * bool(result["missing_tasks"])
+    return f"{result['mean']:.3f}{interval}{lacks}{', partial' * result['partial']}"
 
 
 def _report(scores: Scores) -> str:

@@ -53,7 +53,7 @@ def export(
 
 def view(
     paths: Annotated[
-        list[Path], Argument(metavar="DIR...", help="Run folders, a folder of them, or files of episodes.")
+        list[Path], Argument(metavar="DIR...", help="Run folders, files of episodes, or folders of either.")
     ],
     html: Annotated[Path | None, Option(help="Write one file that holds everything, and exit.")] = None,
     port: Port = 0,

@@ -5,17 +5,20 @@ import hashlib
 import importlib.resources
 import json
 from contextlib import suppress
+from html import escape
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from string import Template
 from typing import Any
+from urllib.parse import parse_qs
 
 from toolgym.errors import InputError, describe
 from toolgym_cli.viewer.runs import Runs
 from toolgym_trainer.system import files
 
-_SCRIPTS = ("vendor/chart.umd.min.js", "common.js", "charts.js", "episodes.js", "group.js", "main.js")
+_MODULES = ("common", "data", "address", "summary", "curves", "charts", "episodes", "tokens", "group", "main")
+_SCRIPTS = ("vendor/chart.umd.min.js", *(f"{name}.js" for name in _MODULES))
 _OPENING = b"<!doctype html>\n<!-- toolgym view -->"
 
 
@@ -36,18 +39,21 @@ def page(*, live: bool) -> str:
 
 
 def as_json(value: Any) -> str:
-    """With no `<`, nothing in it can end its element."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    """JSON has no NaN or Infinity, so those become strings that `Number` reads."""
+    try:
+        return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    except ValueError:
+        return as_json(json.loads(json.dumps(value), parse_constant=str))
 
 
 def write_page(runs: Runs, path: Path) -> None:
-    """The data come last, newest first, so that a browser shows the page while it reads the rest."""
     if path.exists() and not _is_ours(path):
         raise InputError(f"{path} exists, and toolgym view did not write it; name another file")
     with files.atomically(path) as unfinished, unfinished.open("w", encoding="utf-8", newline="") as file:
         file.write(page(live=False))
-        for key in runs.all_keys():
-            file.write(f'<script type="application/json" id="{key}">{as_json(runs.read(key))}</script>\n')
+        for key, value in runs.everything():
+            text = as_json(value).replace("<", "\\u003c")  # so that nothing in it can end its element
+            file.write(f'<script type="application/json" id="{escape(key)}">{text}</script>\n')
 
 
 def _is_ours(path: Path) -> bool:
@@ -61,7 +67,17 @@ def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
+def _resource(runs: Runs, key: str) -> str:
+    try:
+        return as_json(runs.read(key))
+    except KeyError:
+        return as_json({"fault": "That is no longer part of these runs."})
+    except (InputError, OSError, ValueError) as error:
+        return as_json({"fault": describe(error)})
+
+
 def make_server(runs: Runs, port: int) -> ThreadingHTTPServer:
+    """`/data?key=A&key=B` gives a list of those resources."""
     html = page(live=True)
 
     class Handler(BaseHTTPRequestHandler):
@@ -81,14 +97,13 @@ def make_server(runs: Runs, port: int) -> ThreadingHTTPServer:
             # A site could point a name of its own at this address, and then read the answers.
             if self.headers.get("Host", "").partition(":")[0] not in ("127.0.0.1", "localhost"):
                 return HTTPStatus.FORBIDDEN, "text/plain", "Open this page as 127.0.0.1 or localhost."
-            if not (key := self.path.partition("?")[0][1:]):
+            path, _, query = self.path.partition("?")
+            if path == "/":
                 return HTTPStatus.OK, "text/html", html
-            try:
-                return HTTPStatus.OK, "application/json", as_json(runs.read(key))
-            except KeyError:
+            if path != "/data":
                 return HTTPStatus.NOT_FOUND, "text/plain", "That is not part of these runs."
-            except (OSError, ValueError) as error:
-                return HTTPStatus.INTERNAL_SERVER_ERROR, "text/plain", describe(error)
+            answers = (_resource(runs, key) for key in parse_qs(query).get("key", ()))
+            return HTTPStatus.OK, "application/json", f"[{','.join(answers)}]"
 
         def log_message(self, *_: Any, **__: Any) -> None:
             """The page asks every two seconds."""

@@ -1,256 +1,128 @@
-"""What the page is told of runs. Each resource has a key, and is read only when it is asked for."""
+"""Finding runs, and the page's resources. Each has a key, and is read only when it is asked for.
 
-import functools
+    runs                        each run's name, and a stamp that changes when it does
+    run/NAME                    its state, settings, numbers and files
+    outcome/NAME                what needs a whole evaluation to be read
+    rows/FILE/PART/NAME         short rows, for the list and the search
+    episodes/FILE/PART/NAME     the same episodes in full
+    images/IMAGE
+
+A run is known by its path, so an address still means the same run after a restart.
+"""
+
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
-from toolgym.chat.calls import read_calls, split_calls
 from toolgym.chat.images import ImageError
-from toolgym.chat.messages import Message
+from toolgym.chat.messages import well_formed
 from toolgym.errors import InputError, describe
-from toolgym_agent import Trajectory, score
-from toolgym_agent.storage import load_without_images
-from toolgym_agent.stored_images import IMAGE_NAME, ImageFolder, url_of, urls_in
-from toolgym_agent.trajectory import Branch
+from toolgym_agent.stored_images import IMAGE_NAME, ImageFolder
+from toolgym_cli.evaluation.saved import is_eval_file
+from toolgym_cli.viewer import episodes
+from toolgym_cli.viewer.sources import EvalFile, Faults, Run, Source
 from toolgym_trainer.run.folder import RunFolder
 
-_KEY = re.compile(r"(?P<part>episodes|tokens)/(?P<run>\d+)/(?:saved|(?P<kind>step|eval)-(?P<step>\d+))")
-_AS_THEY_ARE = (
-    *("task", "index", "group", "member", "seat", "opening", "reward", "rewards", "parts"),
-    *("stop", "reason", "sampled_tokens", "tool_calls", "trained"),
+MAX_DEPTH = 3  # of folders, under the one that is named
+_KEY = re.compile(
+    r"(?:(?P<whole>run|outcome)|(?P<kind>rows|episodes)/(?P<file>[^/]+)/(?P<part>\d{1,9}))/(?P<name>.+)",
+    re.DOTALL,
 )
 
 
-class Run:
-    """A run folder, or one file of episodes."""
-
-    def __init__(self, path: Path, name: str) -> None:
-        self.path, self._name = path, name
-        self._folder = RunFolder(path) if path.is_dir() else None
-
-    def check(self) -> None:
-        if self._folder:
-            self._folder.settings()
-        else:
-            load_without_images(self.path)
-
-    def files(self) -> dict[str, tuple[str, int, Path]]:
-        """By name, the kind, step and path of each file of episodes. The newest are first."""
-        if not self._folder:
-            return {"saved": ("saved", 0, self.path)}
-        found = sorted(self._folder.episode_files(), key=lambda each: (-each[1], each[0]))
-        return {path.stem: (kind, step, path) for kind, step, path in found}
-
-    def file(self, kind: str | None, step: int) -> Path:
-        return self._folder.episodes(kind or "", step) if self._folder else self.path
-
-    def overview(self) -> dict[str, Any]:
-        """What cannot be read is left out, and named among the `faults`."""
-        files, folder, faults = self.files(), self._folder, []
-
-        def unless_damaged(read: Callable[[], Any], otherwise: Any) -> Any:
-            try:
-                return read()
-            except (InputError, OSError) as error:
-                faults.append(describe(error))
-                return otherwise
-
-        settings = unless_damaged(folder.settings, {}) if folder else {}
-        lines = unless_damaged(folder.metrics, []) if folder else []
-        tests = {line["step"]: line["eval_reward"] for line in lines if "eval_reward" in line}
-        listed = []
-        for name, (kind, step, path) in files.items():
-            stamp = unless_damaged(functools.partial(_stamp, path), "")
-            if folder and stamp:  # a lone file may still be being written
-                unless_damaged(functools.partial(_require_whole, path), None)
-            listed.append({"name": name, "kind": kind, "step": step, "stamp": stamp})
-            if kind == "eval" and step not in tests:
-                tests[step] = unless_damaged(functools.partial(_mean_reward, path, stamp), None)
-        return {
-            "name": self._name,
-            "model": settings.get("model"),
-            "steps": settings.get("steps"),
-            "metrics": lines,
-            "tests": [{"step": step, "reward": tests[step]} for step in sorted(tests)],
-            "warnings": unless_damaged(folder.warnings, []) if folder else [],
-            "files": listed,
-            "faults": faults,
-        }
-
-    def episodes(self, path: Path) -> list[dict[str, Any]]:
-        return [
-            {name: getattr(episode, name) for name in _AS_THEY_ARE}
-            | {"messages": [*map(_shown, episode.messages)]}
-            for episode in _read(path, _stamp(path))
-        ]
-
-    def tokens(self, path: Path) -> list[list[list[str]]] | None:
-        """For each branch of each episode, its text in pieces: context, sampled, context and so on."""
-        if not self._folder or not self._folder.tokenizer.is_file():
-            return None
-        tokenizer = _load_tokenizer(self._folder.tokenizer, _stamp(self._folder.tokenizer))
-        return [_pieces(episode, tokenizer) for episode in _read(path, _stamp(path))]
-
-    def image_folder(self) -> ImageFolder:
-        return ImageFolder(self.file("step", 0))
-
-
 class Runs:
-    """A run that starts later in a folder of runs joins the others, which keep their numbers."""
-
     def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths = [path.expanduser() for path in paths]
-        self._above = os.path.commonpath([each.parent for path in self._paths for each in _runs_at(path)])
-        self._runs: dict[Path, Run] = {}
-        self._look_for_runs()
-        for path in self._paths:
-            if named := self._runs.get(path.resolve()):
-                named.check()
+        self._paths = [Path(os.path.abspath(path.expanduser())) for path in paths]  # noqa: PTH100  links keep their names
+        for given, path in zip(paths, self._paths, strict=True):
+            if not path.exists():
+                raise InputError(f"there is no run folder {given}")
+            if source := _source_at(path, is_named=True):
+                source.check()
+        self._above = os.path.commonpath(
+            [path.parent if _source_at(path, True) else path for path in self._paths]
+        )
+        self._sources = self._find()
 
     def read(self, key: str) -> Any:
         """Raise `KeyError` for a key that names nothing."""
         if key == "runs":
-            self._look_for_runs()
-            return [run.overview() for run in list(self._runs.values())]
+            self._sources = sources = self._find()
+            return [{"name": name, "stamp": _stamp(source)} for name, source in sources.items()]
         if key.startswith("images/") and IMAGE_NAME.fullmatch(name := key.removeprefix("images/")):
             return self._image(name)
-        if not (match := _KEY.fullmatch(key)) or int(match["run"]) >= len(self._runs):
+        if not (match := _KEY.fullmatch(key)):
             raise KeyError(key)
-        run = list(self._runs.values())[int(match["run"])]
-        try:
-            return getattr(run, match["part"])(run.file(match["kind"], int(match["step"] or 0)))
-        except (InputError, OSError) as error:
-            return {"fault": describe(error)}
+        source = self._sources[match["name"]]
+        if match["whole"]:
+            return source.overview() if match["whole"] == "run" else source.outcome()
+        faults, read = Faults(), episodes.rows if match["kind"] == "rows" else episodes.wholes
+        vocabulary = faults.unless_damaged(source.vocabulary)
+        return read(source.file(match["file"]), int(match["part"]), vocabulary) | {
+            "tokens_fault": "".join(faults)
+        }
+
+    def everything(self) -> Iterator[tuple[str, Any]]:
+        """What the first screen needs comes first, so that a browser shows it while it reads the rest."""
+        yield "runs", self.read("runs")
+        parts = []
+        images: dict[str, None] = {}
+        for name in self._sources:
+            yield f"run/{name}", (overview := self.read(f"run/{name}"))
+            yield f"outcome/{name}", self.read(f"outcome/{name}")
+            parts += [
+                f"{own['name']}/{part}/{name}" for own in overview["files"] for part in range(own["parts"])
+            ]
+        for part in parts:
+            yield f"rows/{part}", self.read(f"rows/{part}")
+            yield f"episodes/{part}", (shown := self.read(f"episodes/{part}"))
+            images |= dict.fromkeys(episodes.image_names(shown))
+        yield from ((f"images/{name}", self._image(name)) for name in images)
 
     def _image(self, name: str) -> dict[str, Any]:
         """Runs on one task have the same images, so the key names no run, and a report holds each once."""
-        folders = [run.image_folder() for run in list(self._runs.values())]
-        faults = []
-        for folder in [each for each in folders if (each.path / name).exists()] or folders[:1]:
+        folders = [ImageFolder(source.file("step-0")) for source in self._sources.values()]
+        fault = f"the image {name} is missing"
+        for folder in (each for each in folders if (each.path / name).exists()):
             try:
                 file = folder.read(name)
                 return {"url": file.url, "size": file.size}
             except ImageError as error:
-                faults.append(describe(error))
-        return {"fault": faults[0]}
+                fault = describe(error)
+        return {"fault": fault}
 
-    def _look_for_runs(self) -> None:
-        for given in self._paths:
-            with suppress(InputError):  # it has been deleted since
-                for path in _runs_at(given):
-                    self._runs.setdefault(path, Run(path, os.path.relpath(path, self._above)))
-
-    def all_keys(self) -> Iterator[str]:
-        yield "runs"
-        images: list[str] = []
-        for number, run in enumerate(self._runs.values()):
-            for name, (_, _, path) in run.files().items():
-                yield from (f"episodes/{number}/{name}", f"tokens/{number}/{name}")
-                images += _image_names(path)
-        yield from (f"images/{name}" for name in dict.fromkeys(images))
+    def _find(self) -> dict[str, Source]:
+        found = (source for path in self._paths for source in _sources_in(path, MAX_DEPTH, is_named=True))
+        return {well_formed(os.path.relpath(source.path, self._above)): source for source in found}
 
 
-def _image_names(path: Path) -> list[str]:
-    with suppress(InputError, OSError):  # the page names a damaged file
-        urls = (url for episode in _read(path, _stamp(path)) for url in urls_in(episode.messages))
-        return [*filter(IMAGE_NAME.fullmatch, urls)]
+def _stamp(source: Source) -> int:
+    with suppress(OSError):  # it is being deleted
+        return zlib.crc32(repr(source.stamp()).encode())
+    return 0
+
+
+def _source_at(path: Path, is_named: bool) -> Source | None:
+    if path.is_dir():
+        return Run(path) if RunFolder(path).config.is_file() else None
+    return EvalFile(path) if (path.is_file() if is_named else is_eval_file(path)) else None
+
+
+def _sources_in(path: Path, depth: int, is_named: bool = False) -> list[Source]:
+    with suppress(OSError):  # it has been deleted, or is another user's
+        if source := _source_at(path, is_named):
+            return [source]
+        if depth and path.is_dir():
+            inside = sorted(
+                (each for each in path.iterdir() if not each.name.startswith(".")), key=_naturally
+            )
+            return [source for each in inside for source in _sources_in(each, depth - 1)]
     return []
 
 
-def _runs_at(path: Path) -> list[Path]:
-    if path.is_file() or RunFolder(path).config.is_file():
-        return [path.resolve()]
-    if not path.is_dir():
-        raise InputError(f"there is no run folder {path}")
-    if inside := sorted(each.resolve() for each in path.iterdir() if RunFolder(each).config.is_file()):
-        return inside
-    raise InputError(f"{path} holds no run: neither it nor a folder in it has a config.yaml")
-
-
-def _require_whole(path: Path) -> None:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - 1, 0))
-        if file.read(1) not in (b"\n", b"}"):
-            raise InputError(f"the half-written last line of {path}")
-
-
-def _stamp(path: Path) -> str:
-    """A resumed run writes some steps again."""
-    status = path.stat()
-    return f"{status.st_mtime_ns}-{status.st_size}"
-
-
-@functools.lru_cache(1)
-def _read(path: Path, stamp: str) -> list[Trajectory]:
-    return load_without_images(path)
-
-
-@functools.cache
-def _mean_reward(path: Path, stamp: str) -> float | None:
-    episodes = load_without_images(path)
-    return score(episodes).mean if any(each.reward is not None for each in episodes) else None
-
-
-@functools.lru_cache(4)
-def _load_tokenizer(path: Path, stamp: str) -> Tokenizer:
-    try:
-        return Tokenizer.from_file(str(path))
-    except Exception as error:  # it raises no narrower kind
-        raise InputError(f"cannot read {path}: {describe(error)}") from error
-
-
-def _shown(message: Message) -> dict[str, Any]:
-    """Text in which a call is faulty stays whole, so that the fault can be seen."""
-    content = message.get("content")
-    parts = [*map(_shown_part, content)] if isinstance(content, list) else []
-    text = "".join(part.get("text", "") for part in parts) if parts else str(content or "")
-    calls = read_calls({**message, "content": text}) if message.get("role") == "assistant" else []
-    if calls and not message.get("tool_calls") and not any(call.fault for call in calls):
-        text = split_calls(text)[0]
-    shown = [call.fault or "{name}({arguments})".format(**call.to_openai("")["function"]) for call in calls]
-    return {"role": str(message.get("role")), "text": text, "calls": shown} | (
-        {"parts": parts} if parts else {}
-    )
-
-
-def _shown_part(part: Any) -> dict[str, str]:
-    """The page is given no URL from a file, so it can load nothing but checked images."""
-    if (url := url_of(part)) is not None:
-        return (
-            {"image": url}
-            if IMAGE_NAME.fullmatch(url)
-            else {"text": "[an image that is not saved as a file]"}
-        )
-    return {"text": str(part.get("text", part) if isinstance(part, dict) else part)}
-
-
-def _pieces(episode: Trajectory, tokenizer: Tokenizer) -> list[list[str]]:
-    branches = [tokenizer.decode_batch(_spans(own), skip_special_tokens=False) for own in episode.branches]
-    if urls_in(episode.messages):
-        for branch, pieces in zip(episode.branches, branches, strict=True):
-            for placeholder in _repeated_special_tokens(branch, tokenizer):
-                pieces[::2] = [_with_runs_counted(context, placeholder) for context in pieces[::2]]
-    return branches
-
-
-def _repeated_special_tokens(branch: Branch, tokenizer: Tokenizer) -> list[str]:
-    """Saved tokens are plain ids, so this is how an image's placeholders are known."""
-    repeated = {id for id, following in pairwise(branch.tokens) if id == following}
-    return [text for id in repeated if not tokenizer.decode([id]) and (text := tokenizer.id_to_token(id))]
-
-
-def _with_runs_counted(text: str, token: str) -> str:
-    return re.sub(f"(?:{re.escape(token)}){{2,}}", lambda run: f"{token}×{len(run[0]) // len(token)}", text)
-
-
-def _spans(branch: Branch) -> list[list[int]]:
-    sampled = set(branch.positions)
-    runs = groupby(range(len(branch.tokens)), sampled.__contains__)
-    return [[branch.tokens[place] for place in places] for _, places in runs]
+def _naturally(path: Path) -> str:
+    """seed-2 comes before seed-10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)

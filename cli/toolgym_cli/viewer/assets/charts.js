@@ -1,95 +1,203 @@
-// The curves. A run has a colour, and the lines within one chart differ by their dashes.
+// Drawing the charts, and pointing at them. The pointer and the keys choose one point, which both the
+// tooltip and a click use.
 
-const metric = (name) => (run) => run.metrics.map((line) => [line.step, line[name]]);
-const strictScores = (run) => run.metrics.map((line) => [line.step, line.parts?.strict_verifier]);
+const MIN_DRAG_PIXELS = 8;
+const views = new Map();
+let drawnFor = null;
+let emphasised = null;
 
-// A line for each name under a metric, such as each task of a mix.
-function byName(key, valueOf) {
-  return (run) => {
-    const names = new Set(run.metrics.flatMap((line) => Object.keys(line[key] ?? {})));
-    const points = (name) => () => run.metrics.map((line) => [line.step, valueOf(line[key]?.[name])]);
-    return [...names].sort().map((name) => [name, points(name)]);
+function datasetsOf(plot) {
+  return plot.lines.flatMap((line) => {
+    const solid = COLOURS[line.number % COLOURS.length];
+    const isDim = emphasised && !line.members.some((run) => run.name === emphasised);
+    const colour = (alpha) => solid + (isDim ? "18" : alpha);
+    const finite = line.points.map((point) => (Number.isFinite(point.y) ? point : { x: point.x, y: NaN }));
+    const beside = (key, more) => ({ data: finite.map((point) => ({ x: point.x, y: point[key] ?? NaN })), pointRadius: 0, ...more });
+    const odd = line.points.filter((point) => !Number.isFinite(point.y));
+    const own = { line, label: line.label, borderColor: colour(""), backgroundColor: colour("") };
+    const borderDash = DASHES[Math.floor(line.number / COLOURS.length) % DASHES.length];
+    const isSparse = finite.length < 4 || (finite.length < 30 && plot.lines.length < 4);
+    const isAlone = (place) => [place - 1, place + 1].every((next) => !Number.isFinite(finite[next]?.y));
+    const pointRadius = isSparse ? 2 : odd.length ? finite.map((_, place) => 2 * isAlone(place)) : 0;
+    return [
+      { ...own, data: finite, borderDash, borderWidth: 1.6, pointRadius },
+      odd.length > 0 && {
+        ...own,
+        data: odd.map((point) => ({ ...point, y: 0.95, odd: point.y })),
+        ...{ yAxisID: "marks", showLine: false, pointStyle: "crossRot", pointRadius: 5, borderWidth: 2, clip: false },
+      },
+      line.members.length > 1 && beside("low", { borderWidth: 0 }),
+      line.members.length > 1 && beside("high", { borderWidth: 0, fill: "-1", backgroundColor: colour("30") }),
+      plot.lines.length < 4 && finite.some((point) => "raw" in point) && beside("raw", { borderWidth: 1, borderColor: colour("38") }),
+    ].filter(Boolean);
+  });
+}
+
+function describePoint({ line }, { y, raw, odd, low, high }) {
+  const range = low === undefined ? "" : ` (${shown(low)} to ${shown(high)})`;
+  return `${line.label.slice(-60)}: ${shown(odd ?? raw ?? y)}${range}${raw === undefined ? "" : `, smoothed ${shown(y)}`}`;
+}
+
+// For each line, its point that is nearest to a step.
+function candidates({ chart }, step) {
+  return chart.data.datasets.flatMap(({ line, data }, datasetIndex) => {
+    let best = null;
+    data.forEach(({ x, y }, index) => {
+      if (line && Number.isFinite(y) && !(Math.abs(best?.step - step) <= Math.abs(x - step))) best = { datasetIndex, index, step: x };
+    });
+    return best ?? [];
+  });
+}
+
+function pointNear(view, { offsetX, offsetY }) {
+  const distance = ({ datasetIndex, index }) => {
+    const { x, y } = view.chart.getDatasetMeta(datasetIndex).data[index];
+    return Math.hypot(x - offsetX, y - offsetY);
+  };
+  return candidates(view, view.chart.scales.x.getValueForPixel(offsetX)).sort((a, b) => distance(a) - distance(b))[0];
+}
+
+function pointByKey(view, key) {
+  const lines = candidates(view, view.point?.step ?? Number.MAX_SAFE_INTEGER);
+  const place = lines.findIndex((own) => own.datasetIndex === view.point?.datasetIndex);
+  if (place < 0) return lines[0];
+  if (key === "ArrowUp" || key === "ArrowDown") return lines.at((place + (key === "ArrowUp" ? -1 : 1)) % lines.length);
+  const { datasetIndex, index } = lines[place];
+  const all = view.chart.data.datasets[datasetIndex].data.map(({ x, y }, own) => ({ datasetIndex, index: own, step: x, y }));
+  const ahead = all.filter((own) => Number.isFinite(own.y) && (["ArrowLeft", "Home"].includes(key) ? own.index < index : own.index > index));
+  return ahead.at(["ArrowLeft", "End"].includes(key) ? -1 : 0) ?? lines[place];
+}
+
+function pointAt(view, point) {
+  const { chart } = view;
+  view.point = point;
+  chart.setActiveElements(point ? [point] : []);
+  chart.tooltip.setActiveElements(point ? [point] : [], { x: 0, y: 0 });
+  chart.render();
+}
+
+function listEpisodesAt({ chart, plot, point }) {
+  if (!point) return;
+  const { line, data } = chart.data.datasets[point.datasetIndex];
+  const kind = plot.isEval && plot.id !== "eval_loss" ? "eval" : "step";
+  go({ ...NO_FILTERS, run: data[point.index].run, kind, first: point.step, last: point.step, task: line.task });
+  revealEpisodes();
+}
+
+function listenTo(view, canvas, band) {
+  let start = null;
+  const isDragged = (event) => start !== null && Math.abs(event.offsetX - start) >= MIN_DRAG_PIXELS;
+  const endDrag = () => ([start, band.hidden] = [null, true]);
+  canvas.onpointerdown = (event) => {
+    if (event.button) return;
+    start = event.offsetX;
+    canvas.setPointerCapture(event.pointerId);
+    pointAt(view, pointNear(view, event));
+  };
+  canvas.onpointermove = (event) => {
+    band.hidden = !isDragged(event);
+    if (start === null) pointAt(view, pointNear(view, event));
+    else Object.assign(band.style, { left: `${Math.min(start, event.offsetX)}px`, width: `${Math.abs(event.offsetX - start)}px` });
+  };
+  canvas.onpointerup = (event) => {
+    if (isDragged(event)) {
+      const { x } = view.chart.scales;
+      const ends = [start, event.offsetX].map((pixel) => Math.min(Math.max(x.getValueForPixel(pixel), x.min), x.max));
+      go({ from: Math.floor(Math.min(...ends)), to: Math.ceil(Math.max(...ends)) });
+    } else if (start !== null) listEpisodesAt(view);
+    endDrag();
+  };
+  canvas.onpointercancel = endDrag;
+  canvas.onpointerleave = canvas.onblur = () => pointAt(view, null);
+  canvas.onkeydown = (event) => {
+    if (event.altKey || !/^(Arrow|Home|End|Enter)/.test(event.key)) return;
+    event.preventDefault();
+    if (event.key === "Enter") return listEpisodesAt(view);
+    pointAt(view, pointByKey(view, event.key));
+    const { title = [], body = [] } = view.chart.tooltip;
+    byId("pointed").textContent = [...title, ...body.flatMap((own) => own.lines)].join(", ");
   };
 }
 
-const PLOTS = [
-  { title: "Reward", lines: { reward: metric("reward"), "strict verifier": strictScores } },
-  { title: "Test score", lines: { test: (run) => run.tests.map((test) => [test.step, test.reward]) } },
-  { title: "Length", note: "sampled tokens an episode", lines: { tokens: metric("sampled_tokens") } },
-  { title: "Entropy", lines: { entropy: metric("entropy") } },
-  { title: "KL", note: "to the reference", lines: { KL: metric("kl") } },
-  { title: "Sampler-learner gap", lines: { mean: metric("logprob_gap"), largest: metric("logprob_gap_max") } },
-  { title: "Staleness", lines: { mean: metric("staleness"), most: metric("staleness_max") } },
-  {
-    title: "Seconds",
-    lines: { sampling: metric("sample_seconds"), learning: metric("learn_seconds"), testing: metric("test_seconds") },
-  },
-  { title: "Reward by task", optional: true, linesOf: byName("by_task", (own) => own?.reward) },
-  { title: "Reward by seat", optional: true, linesOf: byName("by_seat", (reward) => reward) },
-  // Only where nothing is sampled does the loss tell of progress.
-  { title: "Loss", optional: true, linesOf: (run) => (run.metrics[0]?.entropy === null ? [["loss", metric("loss")]] : []) },
-];
-const DASHES = [[[], "―"], [[6, 3], "‑ ‑"], [[1, 3], "···"], [[8, 3, 1, 3], "‑·‑"], [[14, 5], "—\u00a0—"]];
+function makeView(plot) {
+  const canvas = element("canvas", { role: "img", tabindex: 0, "aria-label": `${plot.title} by step`, "aria-describedby": "chart-help" });
+  const [caption, band] = [element("small"), element("div", { class: "band", hidden: true })];
+  const figure = element("figure", {}, element("figcaption", {}, plot.title, caption), element("div", {}, canvas, band));
+  const view = { canvas, caption, figure };
+  listenTo(view, canvas, band);
+  return view;
+}
 
-function makeChart(plot, onStep) {
-  const canvas = element("canvas", { role: "img", ariaLabel: `${plot.title} by step` });
-  plot.caption = element("small");
-  plot.figure = element("figure", {}, element("figcaption", {}, plot.title, plot.caption), element("div", {}, canvas));
-  byId("charts").append(plot.figure);
-  const axis = (more) => ({ type: "linear", grid: { color: "#8882" }, ...more });
+function makeChart(canvas) {
+  const axis = (ticks) => ({ type: "linear", grid: { color: "#8882" }, ticks: { color: "#888", ...ticks } });
   return new Chart(canvas, {
     type: "line",
     options: {
-      animation: false,
-      parsing: false,
-      maintainAspectRatio: false,
-      interaction: { mode: "nearest", axis: "x", intersect: false },
+      ...{ animation: false, parsing: false, maintainAspectRatio: false, events: [] },
       scales: {
-        x: axis({ min: 0, bounds: "data", ticks: { precision: 0, maxRotation: 0, color: "#888" } }),
-        y: axis({ beginAtZero: true, ticks: { maxTicksLimit: 6, callback: (value) => Number(value.toPrecision(6)).toString(), color: "#888" } }),
+        x: axis({ precision: 0, maxRotation: 0 }),
+        y: axis({ maxTicksLimit: 6, callback: (value) => String(Number(value.toPrecision(6))) }),
+        marks: { type: "linear", display: false, min: 0, max: 1 },
       },
       plugins: {
         legend: { display: false },
-        decimation: { enabled: true },
         tooltip: {
-          callbacks: {
-            title: ([item]) => `step ${item.parsed.x}`,
-            label: (item) => `${item.dataset.label}: ${rounded(item.parsed.y)}`,
-          },
+          callbacks: { title: ([item]) => `step ${item.raw.x}`, label: (item) => describePoint(item.dataset, item.raw) },
         },
-      },
-      onClick: (event, _, chart) => {
-        const [hit] = chart.getElementsAtEventForMode(event, "nearest", { axis: "xy", intersect: false }, false);
-        const dataset = hit && chart.data.datasets[hit.datasetIndex];
-        if (hit) onStep(dataset.runNumber, dataset.data[hit.index].x);
       },
     },
   });
 }
 
-function drawCharts(runs, onStep) {
-  byId("charts").hidden = runs.length > 0 && runs.every((run) => run.files[0]?.kind === "saved");
-  for (const plot of PLOTS) {
-    const datasets = [];
-    const key = new Set();
-    for (const run of runs) {
-      (plot.linesOf?.(run) ?? Object.entries(plot.lines)).forEach(([name, pointsOf], place) => {
-        const data = pointsOf(run).filter(([, y]) => Number.isFinite(y)).map(([x, y]) => ({ x, y }));
-        if (!data.length) return;
-        const [borderDash, sign] = DASHES[place % DASHES.length];
-        const colour = colourOf(run.number);
-        key.add(`${sign} ${name}`.replaceAll(" ", "\u00a0"));
-        datasets.push({
-          data, borderDash, label: `${run.name}, ${name}`, runNumber: run.number,
-          borderColor: colour, backgroundColor: colour, borderWidth: 1.6, pointRadius: data.length < 30 ? 2 : 0,
-        });
-      });
-    }
-    if (plot.optional && !plot.chart && !datasets.length) continue;
-    plot.chart ??= makeChart(plot, onStep);
-    plot.caption.textContent = key.size > 1 ? [...key].join("\u2002") : (plot.note ?? "");
-    plot.figure.classList.toggle("empty", !datasets.length);
-    plot.chart.data.datasets = datasets;
-    plot.chart.update();
+function captionOf(plot) {
+  const key = plot.lines.filter((line) => line.name).map((line) =>
+    element("span", {}, element("span", { style: { color: COLOURS[line.number % COLOURS.length] } }, "● "), line.name),
+  );
+  const odd = plot.lines.flatMap((line) => line.points.filter((point) => !Number.isFinite(point.y)).map((point) => point.x));
+  return [...key, odd.length > 0 && element("span", { class: "odd" }, `× not finite, first at step ${Math.min(...odd)}`)];
+}
+
+function drawView(view, plot, last) {
+  const chart = (view.chart ??= makeChart(view.canvas));
+  const before = view.point;
+  chart.setActiveElements([]);
+  chart.tooltip.setActiveElements([], { x: 0, y: 0 });
+  patch(view.caption, captionOf((view.plot = plot)));
+  Object.assign(chart.options.scales.x, { min: Number(chosen("from")) || 0, max: Number(chosen("to")) || last });
+  chart.options.scales.y.beginAtZero = !chosen("from") && !chosen("to");
+  chart.data.datasets = datasetsOf(plot);
+  chart.update();
+  if (before) pointAt(view, candidates(view, before.step).find((own) => own.datasetIndex === before.datasetIndex));
+}
+
+function drawCharts() {
+  const among = runs.filter((run) => isShown(run) && run.series.length);
+  const choices = ["smooth", "seeds", "all", "from", "to"].map(chosen);
+  const wanted = JSON.stringify([among.map((run) => [run.name, run.stamp]), choices, emphasised]);
+  fillFields(byId("chart-choices"));
+  if (wanted === drawnFor) return;
+  drawnFor = wanted;
+  byId("curves").hidden = !among.length;
+  byId("seeds").hidden = !among.some((run) => seedsOf(run).length > 1);
+  const plots = plotsOf(among);
+  for (const [id, view] of views) {
+    if (plots.some((plot) => plot.id === id)) continue;
+    view.chart.destroy();
+    view.figure.remove();
+    views.delete(id);
   }
+  plots.forEach((plot, place) => {
+    if (views.has(plot.id)) return;
+    views.set(plot.id, makeView(plot));
+    byId("charts").insertBefore(views.get(plot.id).figure, byId("charts").children[place] ?? null);
+  });
+  for (const plot of plots) drawView(views.get(plot.id), plot, Math.max(1, ...among.map((run) => run.step)));
+}
+
+// Among many runs, the one whose entry is pointed at stands out.
+function emphasise(node) {
+  const name = node?.closest?.("#runs > li")?.dataset.key;
+  const among = runs.filter((run) => isShown(run) && run.series.length);
+  emphasised = among.length > 2 && among.some((run) => run.name === name) ? name : null;
+  drawCharts();
 }

@@ -1,53 +1,101 @@
-// Reading data, and building elements. Strings become text nodes, and never markup.
-
-const IS_LIVE = document.documentElement.dataset.source === "server";
-const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f", "#8c6d31"];
+// Building and updating elements, and writing numbers. Strings become text nodes, and never markup.
 
 const byId = (id) => document.getElementById(id);
-const colourOf = (number) => COLOURS[number % COLOURS.length];
 const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
-const rounded = (value) => (value == null ? "none" : String(Number(value.toPrecision(3))));
-const taskOf = (episode) => `${episode.task} ${episode.index}`.trim();
-const placeOf = (file) => ({ step: `step ${file.step}`, eval: `test at ${file.step}` })[file.kind] ?? "saved";
+const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
+const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+const taskOf = (file, episode) => `${file.set || episode.task} ${episode.index}`.trim();
+const placeOf = (file) => ({ step: `step ${file.step}`, eval: `eval at ${file.step}` })[file.kind] ?? "saved";
+
+// Four digits, or as many more as it takes not to pass for a whole number: 0.99996 is no full reward.
+function shown(value) {
+  if (value == null) return "none";
+  const exact = Number(Number(value).toPrecision(14));
+  let digits = 4;
+  const rounded = () => Number(exact.toPrecision(digits));
+  while (digits < 14 && Number.isInteger(rounded()) && rounded() !== exact) digits++;
+  return String(rounded());
+}
 
 const REORDERING = /[\u202a-\u202e\u2066-\u2069]/g; // they could make text read as what it is not
 const spelled = (character) => `\\u${character.charCodeAt(0).toString(16)}`;
 
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  for (const child of children.flat(2)) if (child) made.append(child.replace?.(REORDERING, spelled) ?? child);
+// An attribute that is false or missing is left out, and so is such a child.
+function element(tag, attributes, ...children) {
+  const made = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes ?? {})) {
+    if (name === "style") for (const rule of Object.entries(value)) made.style.setProperty(...rule);
+    else if (value !== false && value != null) made.setAttribute(name, value === true ? "" : value);
+  }
+  for (const child of children.flat(3)) if (child) made.append(child.replace?.(REORDERING, spelled) ?? child);
   return made;
 }
 
-async function readText(key) {
-  if (IS_LIVE) {
-    const response = await fetch(key).catch(() => {
-      throw new Error("toolgym view has stopped, so this page no longer follows the runs.");
-    });
-    if (!response.ok) throw new Error(await response.text());
-    return response.text();
+const warning = (...children) => element("p", { class: "warning" }, ...children);
+
+// Give `parent` these children, and keep every node that is there already, with its focus and selection.
+function patch(parent, children) {
+  const keyOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+  const old = Map.groupBy([...parent.childNodes], keyOf);
+  const nodes = children.filter(Boolean).map((made) => update(old.get(keyOf(made))?.shift(), made));
+  for (const unused of old.values()) for (const node of unused) node.remove();
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
   }
-  // An element is whole once something follows it.
-  while (!byId(key)?.nextSibling && document.readyState === "loading") await pause(20);
-  if (!byId(key)) throw new Error(`This file lacks ${key}. It may have been cut short.`);
-  return byId(key).textContent;
 }
 
-async function readResource(key) {
-  const found = JSON.parse(await readText(key));
-  if (found?.fault) throw new Error(found.fault);
-  return found;
+function update(node, made) {
+  if (!node) return made;
+  if (node.nodeType === Node.TEXT_NODE) {
+    if (node.data !== made.data) node.data = made.data;
+    return node;
+  }
+  for (const name of new Set([...node.getAttributeNames(), ...made.getAttributeNames()])) {
+    const value = made.getAttribute(name);
+    if (name === "open" || value === node.getAttribute(name)) continue; // the reader opens and closes
+    if (name === "style") node.style.cssText = made.style.cssText;
+    else if (value === null) node.removeAttribute(name);
+    else node.setAttribute(name, value);
+  }
+  if (node.type === "checkbox") node.checked = made.checked;
+  patch(node, [...made.childNodes]);
+  return node;
 }
 
-const loaded = new Map();
+function isOnScreen(node) {
+  const { top, bottom } = node.getBoundingClientRect();
+  return bottom > 0 && top < innerHeight && bottom > top;
+}
 
-function readEpisodes(run, file) {
-  const key = `episodes/${run.number}/${file.name}`;
-  if (loaded.get(key)?.stamp !== file.stamp) {
-    loaded.set(key, { stamp: file.stamp, episodes: readResource(key) });
-    loaded.get(key).episodes.catch(() => loaded.delete(key));
+// Whatever `change` adds above, what is being read stays where it is on the screen.
+function steadily(change) {
+  const anchors = scrollY ? "#rows tr, figure, #runs > li" : "#rows tr";
+  const visible = [...document.querySelectorAll(anchors)].filter(isOnScreen);
+  const anchor = document.querySelector("#rows tr:hover") ?? visible.find((node) => node.matches("tr")) ?? visible[0];
+  const before = anchor?.getBoundingClientRect().top;
+  change();
+  if (anchor?.isConnected) scrollBy(0, anchor.getBoundingClientRect().top - before);
+}
+
+// Plain text, in any case. A pasted line break has become a space, so any spaces match any others.
+function patternOf(text) {
+  const words = text.trim().split(/\s+/).map((word) => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
+  return words[0] ? new RegExp(words.join("\\s+"), "gi") : null;
+}
+
+const MOST_MARKS = 1000; // in one text
+const matchesIn = (text, pattern) => (pattern ? [...text.matchAll(pattern)].slice(0, MOST_MARKS) : []);
+
+function marked(text, pattern) {
+  const pieces = [];
+  let end = 0;
+  for (const match of matchesIn(text, pattern)) {
+    pieces.push(text.slice(end, match.index), element("mark", {}, match[0]));
+    end = match.index + match[0].length;
   }
-  return loaded.get(key).episodes;
+  return [...pieces, text.slice(end)];
 }
 
 function showTrouble(error) {

@@ -1,72 +1,27 @@
-// The runs' legend and warnings, and keeping everything up to date.
+// Drawing the page from the address and the runs, and keeping up with both.
 
 const POLL_MILLISECONDS = 2000;
-const filters = byId("filters");
-const hiddenRuns = new Set();
-let runs = [];
-let rowLimit = PAGE_ROWS;
+let hasRuns = false;
 
-const shownRuns = () => runs.filter((run) => !hiddenRuns.has(run.number));
-
-function list(limit = PAGE_ROWS) {
-  return listEpisodes(runs, (rowLimit = limit));
+function draw() {
+  if (!hasRuns) return;
+  drawEpisodes();
+  drawSummary();
+  drawCharts();
+  drawGroup();
 }
 
-function goToStep(runNumber, step) {
-  filters.elements.run.value = runNumber;
-  filters.elements.first.value = filters.elements.last.value = step;
-  list();
-}
-
-function legendEntry(run) {
-  const box = element("input", { type: "checkbox", checked: !hiddenRuns.has(run.number) });
-  box.style.accentColor = colourOf(run.number);
-  box.onchange = () => {
-    hiddenRuns[box.checked ? "delete" : "add"](run.number);
-    drawOverview();
-  };
-  const progress = run.model ? `${run.model}, step ${run.metrics.length} of ${run.steps}` : "";
-  return element("label", {}, box, " ", element("b", {}, run.name), " ", element("small", {}, progress));
-}
-
-function warningBox(run, warning) {
-  const examples = warning.examples.map(({ file: name, line }, place) => {
-    const file = run.files.find((each) => each.name === name);
-    return file && element("button", { onclick: () => showGroup(run, file, line) }, `Example ${place + 1}`);
-  });
-  const where = element("b", {}, `${run.name}, step ${warning.step}: `);
-  return element("p", { className: "warning" }, where, warning.text, examples);
-}
-
-function drawOverview() {
-  const warnings = shownRuns().flatMap((run) => run.warnings.map((each) => warningBox(run, each)).reverse());
-  const faults = shownRuns().flatMap((run) => run.faults);
-  const notes = faults.map((fault) => element("p", { className: "warning" }, `Left out: ${fault}`));
-  byId("warnings").replaceChildren(...notes, ...warnings);
-  drawCharts(shownRuns(), goToStep);
-}
-
-async function follow() {
-  let before;
-  let listing = null;
-  let isListStale = false;
+async function followRuns() {
   do {
     try {
-      const text = await readText("runs");
+      const hasChanged = await readRuns();
       showTrouble(null);
-      if (text !== before) {
-        runs = JSON.parse(text).map((run, number) => ({ ...run, number }));
-        const choice = filters.elements.run;
-        choice.append(...runs.slice(choice.length).map((run) => new Option(run.name, run.number)));
-        before = text;
-        isListStale = true;
-        byId("legend").replaceChildren(...runs.map(legendEntry));
-        drawOverview();
-      }
-      if (isListStale && !listing) {
-        isListStale = false;
-        listing = list(rowLimit).finally(() => (listing = null));
-      }
+      if (hasChanged || !hasRuns) {
+        hasRuns = true;
+        steadily(draw);
+      } else drawEpisodes(); // a search that was under way has not seen the last change
+      while (list.isBusy && !list.keys.length && runs.some((run) => !run.outcome)) await pause(20); // the first screen goes first
+      await readOutcomes(() => steadily(drawSummary));
     } catch (error) {
       showTrouble(error);
     }
@@ -74,12 +29,34 @@ async function follow() {
   } while (IS_LIVE);
 }
 
-filters.oninput = () => list();
-filters.onreset = () => {
-  const run = filters.elements.run.value;
-  setTimeout(() => goToStep(run, ""));
+addEventListener("popstate", draw);
+addEventListener("click", ({ target }) => {
+  const going = target.closest("[data-go]");
+  const isSelecting = going?.matches("tr") && !getSelection().isCollapsed && going.contains(getSelection().anchorNode);
+  if (going && !isSelecting) follow(going);
+});
+byId("rows").onkeydown = (event) => {
+  const next = { ArrowUp: event.target.previousSibling, ArrowDown: event.target.nextSibling }[event.key];
+  if (!next && !["Enter", " "].includes(event.key)) return;
+  event.preventDefault();
+  if (next) next.focus();
+  else follow(event.target);
 };
-filters.onsubmit = (event) => event.preventDefault();
-byId("more").onclick = () => list(2 * rowLimit);
-byId("close").onclick = () => byId("group").close();
-follow();
+for (const kind of ["pointerover", "focusin"]) byId("runs").addEventListener(kind, ({ target }) => emphasise(target));
+for (const kind of ["pointerleave", "focusout"]) byId("runs").addEventListener(kind, () => emphasise(null));
+bindFields(byId("filters"), () => ({ run: listedRun()?.name ?? "" }));
+bindFields(byId("chart-choices"));
+byId("clear").onclick = () => go(NO_FILTERS);
+byId("unzoom").onclick = () => go({ from: "", to: "" });
+byId("skip").onclick = revealEpisodes;
+byId("more").onclick = () => {
+  byId("rows").lastChild.focus(); // the button may go
+  drawEpisodes({ limit: 2 * list.limit });
+};
+byId("newer").onclick = () => {
+  showRows(list.waiting);
+  byId("rows").firstChild?.focus({ preventScroll: true });
+};
+byId("close").onclick = () => go({ open: "" });
+byId("group").onclose = () => byId("group").open || go({ open: "" });
+followRuns();

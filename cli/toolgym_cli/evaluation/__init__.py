@@ -1,0 +1,1 @@
+"""Evaluations: their settings, playing them, and reading what they saved."""

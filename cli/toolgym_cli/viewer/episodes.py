@@ -1,0 +1,228 @@
+"""Episodes as the page shows them: a short row for the list and the search, and the whole for a group."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from toolgym.chat.calls import OPEN, ToolCall, read_calls, split_calls
+from toolgym.chat.client import REASONING_FIELDS
+from toolgym.chat.messages import Message, message_text
+from toolgym.errors import describe
+from toolgym_agent import Branch, StopReason, Trajectory
+from toolgym_agent.stored_images import IMAGE_NAME, url_of, urls_in
+from toolgym_cli.evaluation.saved import question_place
+from toolgym_cli.viewer.parts import read_part
+from toolgym_cli.viewer.tokens import Vocabulary
+
+BRIEF = 240  # characters, in a cell of the list
+_AS_THEY_ARE = (
+    "task",
+    "index",
+    "member",
+    "seat",
+    "opening",
+    "reward",
+    "rewards",
+    "parts",
+    "stop",
+    "reason",
+    "trained",
+)
+_LIMITS = {
+    StopReason.TURN_LIMIT: "It used up its turns",
+    StopReason.REPLY_LIMIT: "Its last reply was cut off at the limit of tokens for one reply",
+    StopReason.EPISODE_LIMIT: "It was cut off at the limit of tokens for an episode",
+    StopReason.CONTEXT_FULL: "It filled the context",
+    StopReason.TIME_LIMIT: "It ran out of time",
+}
+_RULES = {
+    "lowest": "so it keeps what it had earned, but no more than the lowest finished episode of its group.",
+    "fixed": "so it gets the fixed reward that the setting unfinished names.",
+    "skip": "so it has no reward, since the setting unfinished is skip.",
+    "grade": "and the verifier graded what there was, since the setting unfinished is grade.",
+}
+Shown = dict[str, Any]
+
+
+def why_unfinished(episode: Trajectory) -> str:
+    """One sentence on how an episode that met a limit came by its reward."""
+    if not (limit := _LIMITS.get(episode.stop or StopReason.DONE)):
+        return ""
+    if rule := _RULES.get(episode.unfinished):
+        return f"{limit}{' before it answered' * (episode.unfinished != 'grade')}, {rule}"
+    ungraded = ", so that reply was not graded" * episode.cut_off
+    return f"{limit}{ungraded}, and its reward is what its turns had earned or forfeited."
+
+
+def rows(path: Path, number: int, vocabulary: Vocabulary | None) -> Shown:
+    """`text` is what a search reads. The starts of prompts are apart, since most episodes share theirs."""
+    starts: dict[str, int] = {}
+    prompts: dict[tuple[int, ...], str] = {}
+
+    def row(episode: Trajectory) -> Shown:
+        messages, asked = episode.messages, question_place(episode)
+        texts = [*map(_text, messages)]
+        question = texts[asked] if texts else ""
+        replies = (
+            place for place in range(len(texts) - 1, episode.opening - 1, -1) if _is_reply(messages[place])
+        )
+        start, found = texts[:asked], [reason := episode.reason or why_unfinished(episode), *texts[asked:]]
+        for message in filter(_is_reply, messages[episode.opening :]):
+            found += _also_shown(message)
+        for place, branch in enumerate(episode.branches if vocabulary is not None else ()):
+            assert vocabulary is not None
+            first, prompt = _first_sampled(branch), ""
+            if not place:
+                if (key := tuple(branch.tokens[:first])) not in prompts:
+                    prompts[key] = vocabulary.text(key)
+                at = max(prompts[key].rfind(question[:BRIEF]), 0)
+                start.append(prompts[key][:at])
+                prompt = prompts[key][at:] if at else ""
+                start += [] if at else [prompts[key]]
+            found.append(prompt + vocabulary.text(branch.tokens[first:]))
+        return {
+            "task": episode.task,
+            "index": episode.index,
+            "group": episode.group,
+            "member": episode.member,
+            "seat": episode.seat,
+            "reward": episode.reward,
+            "stop": episode.stop,
+            "tokens": episode.sampled_tokens,
+            "question": question[:BRIEF],
+            "reply": next((texts[place][:BRIEF] for place in replies), ""),
+            "reason": reason[:BRIEF],
+            "text": "\n".join(found),
+            "start": starts.setdefault("\n".join(start), len(starts)),
+        }
+
+    return _each(path, number, row) | {"starts": [*starts]}
+
+
+def wholes(path: Path, number: int, vocabulary: Vocabulary | None) -> Shown:
+    """A branch's `spans` start at its first sampled token. Its prompt is among the `prompts`."""
+    prompts: dict[tuple[str, ...], int] = {}
+
+    def tokens(branch: Branch, vocabulary: Vocabulary, has_images: bool) -> Shown:
+        read = vocabulary.with_runs_counted if has_images else vocabulary.pieces
+        logprobs = [round(each, 4) for each in branch.logprobs] or [None] * len(branch.positions)  # type: ignore[list-item]
+        spans = [
+            {
+                "pieces": vocabulary.pieces(branch.tokens[start:end]),
+                "logprobs": logprobs[first : first + end - start],
+            }
+            if first is not None
+            else {"pieces": read(branch.tokens[start:end])}
+            for start, end, first in _spans(branch)
+        ]
+        prompt = tuple(read(branch.tokens[: _first_sampled(branch)]))
+        return {"prompt": prompts.setdefault(prompt, len(prompts)), "spans": spans}
+
+    def whole(episode: Trajectory) -> Shown:
+        has_images = bool(urls_in(episode.messages))
+        return {name: getattr(episode, name) for name in _AS_THEY_ARE} | {
+            "asked": question_place(episode),
+            "why": why_unfinished(episode),
+            "messages": [*map(_shown, episode.messages)],
+            "branches": []
+            if vocabulary is None
+            else [tokens(own, vocabulary, has_images) for own in episode.branches],
+        }
+
+    return _each(path, number, whole) | {"prompts": [*prompts]}
+
+
+def image_names(shown: Shown) -> Iterator[str]:
+    """Of what `wholes` returned."""
+    parts = (
+        part for episode in shown["episodes"] for message in episode["messages"] for part in message["parts"]
+    )
+    return (part["image"] for part in parts if "image" in part)
+
+
+def _each(path: Path, number: int, show: Callable[[Trajectory], Shown]) -> Shown:
+    part, shown = read_part(path, number), []
+    for line, episode in part.episodes.items():
+        try:
+            shown.append(show(episode) | {"line": line})
+        except (
+            TypeError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            OverflowError,
+        ) as error:  # a message has any shape
+            part.faults.append(f"{path}, line {line + 1}: {describe(error)}")
+    return {"episodes": shown, "faults": part.faults}
+
+
+def _is_reply(message: Message) -> bool:
+    return message.get("role") == "assistant"
+
+
+def _text(message: Message) -> str:
+    is_plain = type(content := message.get("content")) is str and not message.get("tool_calls")
+    return content if is_plain else message_text(message)  # type: ignore[return-value]
+
+
+def _also_shown(reply: Message) -> Iterable[str]:
+    """What the page shows of a reply in another form than its text, so that it can be copied and found."""
+    if reply.get("tool_calls") or OPEN in str(reply.get("content")):
+        for call in map(_shown_call, read_calls(reply)):
+            yield " ".join([call["name"], *(text for argument in call["arguments"] for text in argument)])
+    yield from _reasoning(reply)
+
+
+def _reasoning(message: Message) -> list[str]:
+    return [text for name in REASONING_FIELDS if isinstance(text := message.get(name), str) and text][:1]
+
+
+def _shown(message: Message) -> Shown:
+    """Text in which a call is faulty stays whole, so that the fault can be seen."""
+    content = message.get("content")
+    parts = [*map(_shown_part, content)] if isinstance(content, list) else [{"text": str(content or "")}]
+    text = "".join(part.get("text", "") for part in parts)
+    calls = read_calls({**message, "content": text}) if _is_reply(message) else []
+    if any(call.fault for call in calls):
+        parts = [{"text": message_text({**message, "content": text})}]
+    elif calls and not message.get("tool_calls"):
+        parts = [{"text": split_calls(text)[0]}]
+    thoughts = [{"text": thought} for thought in _reasoning(message)]
+    return {"role": str(message.get("role")), "parts": thoughts + parts, "calls": [*map(_shown_call, calls)]}
+
+
+def _shown_call(call: ToolCall) -> Shown:
+    """An argument that is text stands as it is, so that code has its lines and no escapes."""
+    arguments = [
+        (name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        for name, value in call.arguments.items()
+    ]
+    return {"name": call.fault or call.name, "arguments": arguments}
+
+
+def _shown_part(part: Any) -> dict[str, str]:
+    """The page is given no URL from a file, so it can load nothing but checked images."""
+    if (url := url_of(part)) is not None:
+        return (
+            {"image": url}
+            if IMAGE_NAME.fullmatch(url)
+            else {"text": "[an image that is not saved as a file]"}
+        )
+    return {"text": str(part.get("text", part) if isinstance(part, dict) else part)}
+
+
+def _first_sampled(branch: Branch) -> int:
+    return branch.positions[0] if branch.positions else len(branch.tokens)
+
+
+def _spans(branch: Branch) -> Iterator[tuple[int, int, int | None]]:
+    """Each run of tokens after the prompt: its start, its end and, if sampled, its place in `positions`."""
+    positions, first = branch.positions, 0
+    for place, position in enumerate(positions):
+        following = positions[place + 1] if place + 1 < len(positions) else None
+        if following != position + 1:
+            yield positions[first], position + 1, first
+            if (end := len(branch.tokens) if following is None else following) > position + 1:
+                yield position + 1, end, None
+            first = place + 1
