@@ -1,5 +1,6 @@
 """Every install command that the docs or an error message give can be resolved against PyPI."""
 
+import json
 import os
 import re
 import shlex
@@ -71,6 +72,24 @@ def test_each_end_of_the_supported_range_resolves(end, extras, tmp_path):
 def test_a_conflict_would_be_noticed(tmp_path):
     result = resolve('-c tests/constraints/oldest.txt ".[vllm]"', tmp_path)
     assert (result.returncode, "torch" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("origin", "expected"),
+    [
+        ({"url": "file:///a/t.whl", "archive_info": {}}, '"toolgym[ray] @ file:///a/t.whl"'),
+        (
+            {"url": "https://example.test/t.git", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+            '"toolgym[ray] @ git+https://example.test/t.git@abc"',
+        ),
+        ({"url": "file:///a", "dir_info": {}}, '".[ray]"'),
+    ],
+)
+def test_an_extra_is_added_from_where_toolgym_came(origin, expected, tmp_path, monkeypatch):
+    (folder := tmp_path / "toolgym-0.1.0.dist-info").mkdir()
+    (folder / "direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert arguments_in(install_command("ray")) == {expected}
 
 
 def test_the_oldest_tested_releases_are_the_lower_bounds():

@@ -1,6 +1,7 @@
 """Writing a task's rows as JSON Lines that the task loads."""
 
 import base64
+import dataclasses
 import datetime
 import json
 import os
@@ -41,24 +42,28 @@ def write_rows(
     given = env._given_rows
     dropped = ("data", "split", *(_OF_GENERATORS if given is None else ()))
     kept = {key: value for key, value in kwargs.items() if key not in dropped} | {"data": str(out)}
+    kept = {**env._as_generated, **kept} if given is None else kept
     folder = given.file.parent if given is not None and given.file else None
     is_moved = folder is not None and folder.resolve() != out.parent.resolve()
-    ways: list[Callable[[int], Task]] = [*([given.__getitem__] if given is not None else []), env.task_at]
-    keys, faults = [row_key(env.task_at(index), env) for index in indices], []
-    for row_at in ways:
+    as_read = env.task_at, {key: value for key, value in kept.items() if key != "columns"}
+    ways: list[tuple[Callable[[int], Task], Mapping[str, Any]]] = (
+        [as_read] if given is None else [(given.__getitem__, kept), as_read]
+    )
+    keys, faults = [row_key(env.task_at(index)) for index in indices], []
+    for row_at, arguments in ways:
         with new_jsonl_file(out, "--rows") as file:
             assert file
             rows = (_with_whole_paths(row_at(index), folder if is_moved else None) for index in indices)
             file.write("".join(map(row_line, rows)))
         try:
-            _require_same_tasks(task_id, kept, keys)
+            _require_same_tasks(task_id, arguments, keys)
         except InputError as error:
             out.unlink()
             faults.append(describe(error))
         else:
             spelled = (
                 f"{key}={value if isinstance(value, str) else json.dumps(value)}"
-                for key, value in kept.items()
+                for key, value in arguments.items()
             )
             return shlex.join([task_id, *spelled])
     advice = f". If the rows name files beside them, write the new rows to {folder} too" * is_moved
@@ -70,7 +75,7 @@ def write_rows(
 def _require_same_tasks(task_id: str, kwargs: Mapping[str, Any], keys: list[int]) -> None:
     with closing(open_task(task_id, 1, kwargs)) as envs:
         env = envs.task_env
-        if [row_key(env.task_at(index), env) for index in range(env.num_tasks or 0)] != keys:
+        if [row_key(env.task_at(index)) for index in range(env.num_tasks or 0)] != keys:
             raise InputError("it reads other tasks from them")
         with suppress(InfrastructureError):  # this machine may lack the task's sandbox or server
             envs.envs[0].reset(seed=0, options={"index": 0})
@@ -94,6 +99,10 @@ def _with_whole_paths(row: Task, folder: Path | None) -> Mapping[str, Any]:
 def _as_json(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
     if isinstance(value, datetime.date | datetime.time | Decimal | Path):
         return str(value)
     if isinstance(value, bytes) and starts_as_image(value):

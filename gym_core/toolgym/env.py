@@ -110,6 +110,7 @@ class ChatEnv(gym.Env[list[Message], Action]):
     _has_one_way = True  # if false, other calls than the solution's may be right, so the audit varies none
     _is_validating = False  # whether rows are being validated, so that no verdict may be taken for granted
     shows_images = False  # whether its tools or later turns give images, which a prompt does not reveal
+    _as_generated: Mapping[str, Any] = {}  # the arguments under which rows are played as generated tasks are
     needs_tools = False  # whether a model cannot win without them, although `solution()` can
     user: Callable[[list[Message], Task], str | None] | None = None  # `SimulatedUser` sets it
 

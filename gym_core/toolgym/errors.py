@@ -1,7 +1,9 @@
 """The errors that toolgym raises. A model's mistake is never one of them."""
 
 import difflib
+import importlib.metadata
 import importlib.util
+import json
 from collections.abc import Collection, Iterable
 
 
@@ -36,8 +38,17 @@ def require_extra(extra: str, purpose: str, packages: Iterable[str]) -> None:
 
 
 def install_command(extra: str) -> str:
-    """toolgym is installed from a clone. The command pins no torch, so that one which is installed stays."""
-    return f'in your clone of toolgym, run `pip install ".[{extra}]"`'
+    """toolgym is not on PyPI, so this names its source. It pins no torch, so an installed one stays."""
+    found = next(importlib.metadata.distributions(name="toolgym"), None)
+    origin = json.loads((found and found.read_text("direct_url.json")) or "{}")  # PEP 610
+    if vcs := origin.get("vcs_info"):
+        source = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    elif "archive_info" in origin:
+        source = origin["url"]
+    else:
+        return f'in your clone of toolgym, run `pip install ".[{extra}]"`'
+    requirement = f"toolgym[{extra}] @ {source}"
+    return f'run `pip install "{requirement}"`'
 
 
 def require_choice(name: str, value: object, known: Collection[str]) -> str:

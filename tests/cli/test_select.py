@@ -55,9 +55,33 @@ def assert_the_mixed_rows_load(capsys, *task):
     assert prompts_of(found["load_with"]) == [prompts[index] for index in (1, 2, 3)]
 
 
-@pytest.mark.parametrize("task", ["Math-v0 level=2", "Calculator-v0 split=train", "SQL-v0", "Picture-v0"])
-def test_generated_rows_load_as_the_same_tasks(capsys, task):
+@pytest.mark.parametrize(
+    "task",
+    [
+        "Math-v0 level=2",
+        "Calculator-v0 split=train",
+        "SQL-v0",
+        "Picture-v0",
+        "Code-v0",
+        "FunctionCall-v0",
+        "Support-v0",
+    ],
+)
+def test_generated_rows_load_as_the_same_tasks(capsys, local, task):
     assert_the_mixed_rows_load(capsys, *f"toolgym/{task}".split())
+
+
+def test_generated_rows_are_graded_as_strictly_as_before(capsys):
+    evaluated("toolgym/Math-v0")
+    assert "worked_out=true" in result_of(capsys, "select", "e.jsonl", "--rows", "rows.jsonl")["load_with"]
+
+
+@pytest.mark.parametrize("task", ["Search-v0", "FrozenLake-v0"])
+def test_tasks_that_exist_only_in_their_generator_are_not_written(task):
+    evaluated(f"toolgym/{task}")
+    with pytest.raises(InputError, match="cannot load the chosen rows"):
+        toolgym("select", "e.jsonl", "--rows", "rows.jsonl")
+    assert not Path("rows.jsonl").exists()
 
 
 @pytest.mark.parametrize(
@@ -91,7 +115,7 @@ def test_a_spreadsheets_rows_keep_their_columns_and_meaning(capsys):
         capsys, "toolgym/Math-v0", "data=quiz.csv", "columns={question: Frage, answer: Antwort}"
     )
     row = json.loads(Path("else where/rows.jsonl").read_text().splitlines()[0])
-    assert (row["Woche"], row["answer"]) == ("3", "1.5")
+    assert (row["woche"], row["answer"]) == ("3", "1.5")
 
 
 @pytest.mark.parametrize("data", ["rows.jsonl", "rows.parquet"])
@@ -148,7 +172,7 @@ def test_what_cannot_be_selected_is_named_and_nothing_is_written():
 
 def test_good_episodes_are_ordinary_conversations_that_sft_reads(capsys):
     def answer(request):
-        is_first = request["messages"][-1]["role"] == "user"
+        is_first = sum(each["role"] == "assistant" for each in request["messages"]) == 2
         return {
             "content": call("calculator", expression="1 + 1") if is_first else f"It is {request['seed'] % 2}."
         }

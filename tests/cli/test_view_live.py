@@ -46,10 +46,10 @@ def test_an_update_moves_no_row_and_takes_no_focus_or_selection(page, tmp_path):
         expect(status).to_have_text("37 found.")
 
         (box := page.get_by_role("checkbox", name="b", exact=True)).focus()
-        entry(page, "b").locator("b").select_text()
+        entry(page, "b").get_by_text("Evaluation 0.5").select_text()
         add_step(folder, 5)
-        expect(status).to_have_text("49 found.")
-        assert page.evaluate("String(getSelection())") == "b"
+        expect(entry(page, "b")).to_contain_text("step 5")
+        assert page.evaluate("String(getSelection())") == "Evaluation 0.5 before training."
         box.focus()
         add_step(folder, 6)
         expect(entry(page, "b")).to_contain_text("step 6")
@@ -168,7 +168,9 @@ def test_the_file_holds_plain_json_with_no_angle_bracket(runs, tmp_path):
     for _ in range(2):
         write_page(Runs([runs / "second"]), file := tmp_path / "page.html")
     blocks = dict(
-        re.findall(r'<script type="application/json" id="(.*?)">(.*)</script>\n', file.read_text("utf-8"))
+        re.findall(
+            r'<script type="application/json" id="data/(.*?)">(.*)</script>\n', file.read_text("utf-8")
+        )
     )
     assert (len(blocks), "<" in "".join(blocks.values())) == (9, False)
     assert (

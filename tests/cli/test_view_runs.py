@@ -4,16 +4,18 @@ import json
 import math
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
 from browsing import chart, curves, entry, pixel, viewing
-from commanding import toolgym
 from faulty import endpoint
 from learning import start_training, steps_logged
 from support import eventually
+from toolgym_agent import load_episodes, score
 from toolgym_cli.viewer.page import write_page
 from toolgym_cli.viewer.runs import Runs
 from toolgym_trainer import Monitor, load_recipe, train
@@ -114,7 +116,8 @@ def test_a_folder_of_eval_files_shows_each_score_and_its_failures(page, tmp_path
     )
     with endpoint(lambda request: {"content": r"\boxed{1}"}) as url:
         task = "toolgym/Math-v0", f"data={folder / 'rows.jsonl'}"
-        toolgym("eval", *task, "--model", "a", "--model", "b", "--base-url", url, "--out", folder)
+        flags = "--model", "a", "--model", "b", "--base-url", url, "--out", folder
+        subprocess.run([sys.executable, "-m", "toolgym_cli", "eval", *task, *flags], check=True)
     (cut := folder / "b/Math-v0.jsonl").write_text(cut.read_text().splitlines(True)[0])
     with viewing(folder) as address:
         page.goto(address)
@@ -137,14 +140,16 @@ def test_a_real_mix_and_real_sft_have_their_own_charts(page, tiny_model, tmp_pat
     model = f"model={tiny_model('talker')}"
     limit = "max_reply_tokens: 8"
     mix = f"mix={{talk: {{id: test/Talk-v0, {limit}}}, sums: {{id: toolgym/Math-v0, {limit}}}}}"
-    train(load_recipe(None, [model, mix, *TINY, "eval.sets.more={id: test/Tied-v0}"]), tmp_path / "mix")
+    train(
+        load_recipe(None, [model, mix, *TINY, "eval.sets.more={id: test/Tied-v0}"]),
+        tmp_path / "mix",
+    )
     page.goto(report(tmp_path / "mix"))
     expect(entry(page, "mix")).to_contain_text("test/Talk-v0, toolgym/Math-v0")
-    assert ([*curves(page, "Reward by task")], curves(page, "Evaluation sets")) == (
-        ["sums", "talk"],
-        {"more": [0.1, 0.1]},
-    )
-    chart(page, "Evaluation sets").click(position=pixel(page, "Evaluation sets", 2, 0.1))
+    saved = map(load_episodes, sorted((tmp_path / "mix/episodes/sets/more").glob("eval-*")))
+    assert curves(page, "Evaluation sets") == {"more": [score(each).mean for each in saved]}
+    assert [*curves(page, "Reward by task")] == ["sums", "talk"]
+    chart(page, "Evaluation sets").click(position=pixel(page, "Evaluation sets", 2, 0))
     expect(page.locator("#rows [data-name=task]")).to_have_text(["more 0", "more 1"])
     chart(page, "Reward by task").click(position=pixel(page, "Reward by task", 1, -1e-9))
     expect(page.locator("#rows [data-name=step]")).to_have_text(["step 1"] * 2)
@@ -173,6 +178,7 @@ def test_runs_are_overlaid_and_every_number_has_a_chart(page, address):
     assert titles(page) == [
         "Reward",
         "Evaluation",
+        "Evaluation by task: even",
         "Sampled tokens",
         "Entropy",
         "Gradient norm",

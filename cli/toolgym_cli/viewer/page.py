@@ -53,7 +53,7 @@ def write_page(runs: Runs, path: Path) -> None:
         file.write(page(live=False))
         for key, value in runs.everything():
             text = as_json(value).replace("<", "\\u003c")  # so that nothing in it can end its element
-            file.write(f'<script type="application/json" id="{escape(key)}">{text}</script>\n')
+            file.write(f'<script type="application/json" id="data/{escape(key)}">{text}</script>\n')
 
 
 def _is_ours(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from toolgym import InputError, Task, Turn, Verdict
@@ -62,6 +63,8 @@ class MathEnv(PythonToolEnv):
         worked_out: Whether an answer must be as simple as the reference, so that `2^{10}` is not 1024. By
             default, for generated problems. An answer that copies the question always scores 0.
     """
+
+    _as_generated: Mapping[str, Any] = {"worked_out": True}
 
     @checked
     def __init__(

@@ -5,11 +5,14 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import pydantic
 from PIL import Image
 
 from toolgym import ChatEnv, Task, Verdict, image_part
 from toolgym.arguments import Flag, checked
 from toolgym.chat.messages import Message, Part, visible
+from toolgym.data.load import Data
+from toolgym.data.sources import Row
 from toolgym.env import Probes
 from toolgym.tools.toolbox import Tool, ToolError
 from toolgym_tasks.levels import generated_unless
@@ -17,6 +20,7 @@ from toolgym_tasks.picture.drawing import SIZE, Scene, draw
 from toolgym_tasks.picture.problems import LEVELS, ZOOM_LEVEL, make_problem
 
 _SHARPNESS = 6  # how many times wider the original is, which `zoom` crops
+_SCENE = pydantic.TypeAdapter(Scene)
 _SMALLEST_BOX = 8
 _LONGEST_REPLY = 120
 _WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
@@ -62,6 +66,7 @@ class PictureEnv(ChatEnv):
     """Questions about generated pictures: counting shapes, reading a chart, and zooming in on small print.
 
     Args:
+        data: Generated tasks as rows, from `toolgym select`.
         level: 1 counts red circles, 2 counts by colour and shape, 3 reads a bar chart, and 4 reads small
             print with the `zoom` tool. By default, all levels.
         blank: Show a white picture in place of each, as a control: a model should then fall to chance.
@@ -70,7 +75,9 @@ class PictureEnv(ChatEnv):
     shows_images = True
 
     @checked
-    def __init__(self, *, level: int | None = None, blank: Flag = False, **kwargs: Any) -> None:
+    def __init__(
+        self, data: Data | None = None, *, level: int | None = None, blank: Flag = False, **kwargs: Any
+    ) -> None:
         self._blank = blank
         self.needs_tools = level in (None, ZOOM_LEVEL)
         defaults: dict[str, Any] = {
@@ -79,7 +86,12 @@ class PictureEnv(ChatEnv):
             "tools": [self.zoom] * self.needs_tools,
             "max_turns": 6,
         }
-        super().__init__(generated_unless(None, level, LEVELS, make_problem), **defaults | kwargs)
+        super().__init__(generated_unless(data, level, LEVELS, make_problem), **defaults | kwargs)
+
+    @classmethod
+    def read_row(cls, row: Task) -> Row:
+        scene = _SCENE.validate_python(row["scene"])
+        return {**row, "scene": scene, "level": row["level"], "answer": row.text("answer")}
 
     def begin(self, task: Task) -> list[Message]:
         picture = dict(_picture(self._scene()))

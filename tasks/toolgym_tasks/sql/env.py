@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,8 @@ class SQLEnv(PythonToolEnv):
         max_rows: How many rows the tool shows.
         example: Open with a worked example, which small models need. By default, for generated questions.
     """
+
+    _as_generated: Mapping[str, Any] = {"example": True}
 
     @checked
     def __init__(

@@ -137,7 +137,7 @@ function makeChart(canvas) {
       scales: {
         x: axis({ precision: 0, maxRotation: 0 }),
         y: axis({ maxTicksLimit: 6, callback: (value) => String(Number(value.toPrecision(6))) }),
-        marks: { type: "linear", display: false, min: 0, max: 1 },
+        marks: { type: "linear", axis: "y", display: false, min: 0, max: 1 },
       },
       plugins: {
         legend: { display: false },

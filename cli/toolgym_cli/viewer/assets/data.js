@@ -16,10 +16,10 @@ async function readAll(keys) {
 }
 
 async function readElement(key) {
-  // An element is whole once something follows it.
-  while (!byId(key)?.nextSibling && document.readyState === "loading") await pause(20);
-  if (!byId(key)?.nextSibling) return { fault: `This file lacks ${key}. It may have been cut short.` };
-  return JSON.parse(byId(key).textContent);
+  const isWhole = () => byId(`data/${key}`)?.nextSibling; // once something follows it
+  while (!isWhole() && document.readyState === "loading") await pause(20);
+  if (!isWhole()) return { fault: `This file lacks ${key}. It may have been cut short.` };
+  return JSON.parse(byId(`data/${key}`).textContent);
 }
 
 async function read(key) {
