@@ -153,6 +153,9 @@ def test_a_real_mix_and_real_sft_have_their_own_charts(page, tiny_model, tmp_pat
     expect(page.locator("#rows [data-name=task]")).to_have_text(["more 0", "more 1"])
     chart(page, "Reward by task").click(position=pixel(page, "Reward by task", 1, -1e-9))
     expect(page.locator("#rows [data-name=step]")).to_have_text(["step 1"] * 2)
+    page.get_by_role("button", name="Clear").click()
+    page.locator("[name=stop]").select_option("reply_limit")
+    expect(page.locator("#rows [data-name=stop]").first).to_have_text("reply_limit")
     page.locator("#rows tr").first.click()
     expect(page.locator(".chosen .why")).to_contain_text(
         "cut off at the limit of tokens for one reply before it answered"
