@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+import msgspec
 import pydantic
 
 from toolgym.chat.images import ImageError
@@ -28,6 +29,8 @@ FORMAT_WITH_IMAGES = 2  # so that an earlier toolgym refuses the line, and takes
 _OPENINGS = tuple(b'{"format": %d, ' % number for number in (FORMAT, FORMAT_WITH_IMAGES))
 _OPENING_BYTES = len(_OPENINGS[0])
 _EPISODE = pydantic.TypeAdapter(Trajectory)
+_QUICK = msgspec.json.Decoder(Trajectory)
+_NOT_QUICK = (ValueError, RecursionError)  # the general reader takes more, such as NaN, and names a fault
 
 
 def write_episodes(file: TextIO, episodes: Iterable[Trajectory], final_path: Path | None = None) -> None:
@@ -63,23 +66,21 @@ def load_episodes(path: str | os.PathLike[str]) -> list[Trajectory]:
 
 def load_without_images(path: str | os.PathLike[str]) -> list[Trajectory]:
     """Read every episode, and no image file. An image's `url` is its name in the `ImageFolder`."""
-    with suppress(OSError, pydantic.ValidationError), Path(path).open("rb") as file:
+    with suppress(OSError, *_NOT_QUICK), Path(path).open("rb") as file:
         lines = file.read().splitlines(keepends=True) if _opens_an_episode(file.peek()) else []
         if lines and _is_half_written(lines[-1]):
             logger.warning("The last line of %s is half-written, and is left out.", path)
             lines.pop()
         if file.tell() and all(line.startswith(_OPENINGS) for line in lines):  # far quicker than any table
-            return [_EPISODE.validate_json(line) for line in lines]
+            return [*map(_QUICK.decode, lines)]
     return _from_any_table(path)
 
 
 def parse_episode(line: bytes) -> Trajectory:
     """One line, with no image read."""
     if line.startswith(_OPENINGS):
-        try:
-            return _EPISODE.validate_json(line)
-        except pydantic.ValidationError:
-            pass  # the general reader takes a little more, and names the fault
+        with suppress(*_NOT_QUICK):
+            return _QUICK.decode(line)
     try:
         return _from_row(as_task(json.loads(line), "it"))
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:

@@ -1,7 +1,10 @@
 """One bad row, reply or hang costs one episode."""
 
 import asyncio
+import json
+import math
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -13,7 +16,7 @@ from support import exact, make_tokenizer, real_template
 from toolgym import InputError, Verdict
 from toolgym.verifiers import Judge, Rubric
 from toolgym_agent import Budget, Renderer, StopReason, TokenPolicy, load_episodes, rollout, score
-from toolgym_agent.storage import write_episodes
+from toolgym_agent.storage import parse_episode, write_episodes
 
 pytestmark = pytest.mark.anyio
 
@@ -119,6 +122,15 @@ async def test_a_rubric_is_the_same_on_the_callers_own_loop():
     rubric, expected = Rubric({"slow": slow_part}), Verdict(0.5, "slow: 0.5", parts={"slow": 0.5})
     task = envs_of().task_env.task_at(0)
     assert rubric("", task) == expected == await rubric("", task)
+
+
+def test_the_quick_reader_of_episodes_agrees_with_the_general_one():
+    files = (Path(__file__).parents[1] / "compatibility").glob("*/*/episodes/*.jsonl")
+    lines = [line for file in files for line in file.read_bytes().splitlines()]
+    odd = {"format": 1, "index": 2.0, "rewards": [1, math.inf], "reason": "\ud800", "later": 1}
+    lines += [json.dumps({"format": 1, "index": 0, key: odd[key]}).encode() for key in odd]
+    assert len(lines) > 20
+    assert [*map(parse_episode, lines)] == [parse_episode(b" " + line) for line in lines]
 
 
 async def test_a_half_written_last_line_costs_only_itself(tmp_path, caplog):

@@ -25,6 +25,12 @@ def test_a_hosted_episode_is_the_local_one():
         assert first == second
 
 
+def test_a_client_may_ask_for_text_only():
+    with hosted(PICTURE, level=4) as url, closing(gym.make(REMOTE, url=url, images=False)) as env:
+        messages = env.reset()[0] + env.step(call("zoom", left=0, top=0, right=99, bottom=99))[0]
+        assert (image_urls(messages), env.unwrapped.shows_images) == ([], False)
+
+
 def test_the_largest_image_fits_in_a_message_and_in_a_group():
     large = png().ljust(MAX_IMAGE_BYTES, b"\0")
     toolgym.register(

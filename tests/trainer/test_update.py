@@ -17,7 +17,9 @@ from toolgym_trainer.algorithms import advantages, losses
 from toolgym_trainer.algorithms.schedule import adam_at
 from toolgym_trainer.algorithms.update import Updater
 from toolgym_trainer.backends.trainable import TrainableModel
+from toolgym_trainer.diagnostics.dry_run import dry_run
 from toolgym_trainer.modeling import logits
+from toolgym_trainer.run.folder import RunFolder
 from toolgym_trainer.samplers.engine.request import Request
 
 pytestmark = pytest.mark.anyio
@@ -189,6 +191,7 @@ def test_stale_tokens_get_dppo_unless_the_recipe_chose(recipe, tmp_path, monkeyp
 @pytest.mark.parametrize(("first", "then", "expected"), [(0, 4, "ppo"), (4, 0, "dppo"), (4, 4, "dppo")])
 def test_a_resumed_run_keeps_its_loss_whatever_its_staleness(recipe, tmp_path, caplog, first, then, expected):
     train(recipe(f"rollout.staleness={first}", "steps=1"), tmp_path)
+    assert dry_run(recipe(f"rollout.staleness={then}", "steps=2"), RunFolder(tmp_path)).episodes
     train(recipe(f"rollout.staleness={then}", "steps=2"), tmp_path, resume=True)
     assert load_recipe(tmp_path / "config.yaml").algorithm.loss == expected
     assert ("no gradient" in caplog.text) == (expected == "ppo")

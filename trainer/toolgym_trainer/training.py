@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from toolgym.errors import InputError
-from toolgym_trainer.config.recipe import Recipe, load_recipe, validate_recipe
-from toolgym_trainer.config.sections import OWN_BACKENDS
+from toolgym_trainer.config.recipe import Recipe, load_recipe, validate_recipe, with_default_loss
 from toolgym_trainer.interface import make_backend
 from toolgym_trainer.reporting.monitor import Monitor, Monitors
 from toolgym_trainer.rollout.tasks import TaskPlan, plan_tasks
@@ -58,7 +57,7 @@ def train(
         resume = False
     if not resume:
         folder.check_unused()
-    recipe = _with_default_loss(recipe, folder.recipe() if resume else None)
+    recipe = with_default_loss(recipe, folder.recipe() if resume else None)
     with ExitStack() as stack:
         stack.callback(folder.unlock)
         source = None if resume or not branch_from else Path(branch_from)
@@ -72,21 +71,6 @@ def train(
             return _run_to_end(_run(recipe, plan, folder, resume, monitors, stop, undo), stop)
         except StoppedError:
             raise stop.as_exit() from None
-
-
-def _with_default_loss(recipe: Recipe, saved: Recipe | None) -> Recipe:
-    """Stale tokens get DPPO, since PPO's clip is for one step's change. A resumed run keeps its loss."""
-    algorithm = recipe.algorithm
-    if algorithm.loss != "ppo":
-        return recipe
-    is_tuned = algorithm.loss_settings or algorithm.importance_cap or algorithm.advantages == "gae"
-    needs_dppo = bool(recipe.rollout.staleness) and recipe.backend.name in OWN_BACKENDS and not is_tuned
-    gets_dppo = saved.algorithm.loss == "dppo" if saved else needs_dppo
-    if gets_dppo and "loss" not in algorithm.model_fields_set:
-        return recipe.model_copy(update={"algorithm": algorithm.model_copy(update={"loss": "dppo"})})
-    if needs_dppo:
-        logger.warning("PPO's clip leaves most stale tokens with no gradient. algorithm.loss=dppo does not.")
-    return recipe
 
 
 def _serve_as_rank(recipe: Recipe) -> None:

@@ -28,7 +28,7 @@ def proxy(
     max_tokens: Annotated[int, Option(min=1, help="For a request that names no limit.")] = 512,
     image_kwargs: ImageSettings = None,
 ) -> None:
-    """Serve a model as an OpenAI-compatible endpoint, and print its address once it is ready."""
+    """Serve a model through OpenAI's and Anthropic's APIs, and print its address once it is ready."""
     require_extra("proxy", "toolgym proxy", ["fastapi", "uvicorn"])
     from toolgym_agent.serving.http import listen
 

@@ -58,29 +58,22 @@ def why_unfinished(episode: Trajectory) -> str:
 def rows(path: Path, number: int, vocabulary: Vocabulary | None) -> Shown:
     """`text` is what a search reads. The starts of prompts are apart, since most episodes share theirs."""
     starts: dict[str, int] = {}
-    prompts: dict[tuple[int, ...], str] = {}
+    prompt: _Prompt | None = None
 
     def row(episode: Trajectory) -> Shown:
-        messages, asked = episode.messages, question_place(episode)
-        texts = [*map(_text, messages)]
-        question = texts[asked] if texts else ""
-        replies = (
-            place for place in range(len(texts) - 1, episode.opening - 1, -1) if _is_reply(messages[place])
-        )
-        start, found = texts[:asked], [reason := episode.reason or why_unfinished(episode), *texts[asked:]]
-        for message in filter(_is_reply, messages[episode.opening :]):
-            found += _also_shown(message)
-        for place, branch in enumerate(episode.branches if vocabulary is not None else ()):
-            assert vocabulary is not None
-            first, prompt = _first_sampled(branch), ""
-            if not place:
-                if (key := tuple(branch.tokens[:first])) not in prompts:
-                    prompts[key] = vocabulary.text(key)
-                at = max(prompts[key].rfind(question[:BRIEF]), 0)
-                start.append(prompts[key][:at])
-                prompt = prompts[key][at:] if at else ""
-                start += [] if at else [prompts[key]]
-            found.append(prompt + vocabulary.text(branch.tokens[first:]))
+        nonlocal prompt
+        if not (prompt and prompt.is_of(episode)):
+            prompt = _Prompt(episode, vocabulary)
+        reason, reply = episode.reason or why_unfinished(episode), ""
+        found = [reason, prompt.text]
+        for message in episode.messages[episode.opening :]:
+            found.append(text := _text(message))
+            if _is_reply(message):
+                reply = text
+                found += _also_shown(message)
+        if vocabulary is not None:
+            later = (vocabulary.text(own.tokens[_first_sampled(own) :]) for own in episode.branches)
+            found.append(prompt.tokens_text + "\n".join(later))
         return {
             "task": episode.task,
             "index": episode.index,
@@ -90,14 +83,35 @@ def rows(path: Path, number: int, vocabulary: Vocabulary | None) -> Shown:
             "reward": episode.reward,
             "stop": episode.stop,
             "tokens": episode.sampled_tokens,
-            "question": question[:BRIEF],
-            "reply": next((texts[place][:BRIEF] for place in replies), ""),
+            "question": prompt.question,
+            "reply": reply[:BRIEF],
             "reason": reason[:BRIEF],
             "text": "\n".join(found),
-            "start": starts.setdefault("\n".join(start), len(starts)),
+            "start": starts.setdefault(prompt.start, len(starts)),
         }
 
     return _each(path, number, row) | {"starts": [*starts]}
+
+
+class _Prompt:
+    """A prompt's text, split at its question. A group's episodes follow one another, and share it."""
+
+    def __init__(self, episode: Trajectory, vocabulary: Vocabulary | None) -> None:
+        self._source = messages, tokens = self._source_of(episode)
+        asked, texts = question_place(episode), [*map(_text, messages)]
+        self.question = texts[asked][:BRIEF] if texts else ""
+        decoded = "" if vocabulary is None else vocabulary.text(tokens)
+        at = found if (found := decoded.rfind(self.question)) >= 0 else len(decoded)
+        self.start = "\n".join([*texts[:asked], decoded[:at]])
+        self.text, self.tokens_text = "\n".join(texts[asked:]), decoded[at:]
+
+    def is_of(self, episode: Trajectory) -> bool:
+        return self._source == self._source_of(episode)
+
+    @staticmethod
+    def _source_of(episode: Trajectory) -> tuple[list[Message], list[int]]:
+        first = episode.branches[0] if episode.branches else Branch()
+        return episode.messages[: episode.opening], first.tokens[: _first_sampled(first)]
 
 
 def wholes(path: Path, number: int, vocabulary: Vocabulary | None) -> Shown:

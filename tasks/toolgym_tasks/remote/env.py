@@ -37,6 +37,7 @@ def remote_env(
     probes: Callable[[Task], Probes] | None = None,
     skip_bad_rows: Flag | None = None,
     render_mode: str | None = None,
+    images: Flag | None = None,
 ) -> ChatEnv:
     """A task that `toolgym host`, an OpenEnv server or a NeMo Gym resource server plays.
 
@@ -69,6 +70,7 @@ def remote_env(
         "probes": probes,
         "skip_bad_rows": skip_bad_rows,
         "render_mode": render_mode,
+        "images": images,
     }
     given = {name: value for name, value in options.items() if value is not None}
     if show is not None and not (isinstance(show, Sequence) and all(isinstance(name, str) for name in show)):

@@ -1,6 +1,7 @@
 """A run's settings, and how a file and `key=value` overrides become them."""
 
 import importlib.resources
+import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -16,6 +17,7 @@ from toolgym_agent.budget import Budget
 from toolgym_trainer.config.parsing import parse_overrides, parse_yaml
 from toolgym_trainer.config.sections import (
     MAX_EPISODES,
+    OWN_BACKENDS,
     PRESETS,
     AlgorithmSettings,
     BackendSettings,
@@ -34,6 +36,8 @@ from toolgym_trainer.config.sections import (
     Section,
     Whole,
 )
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 DEFAULT_RECIPE = "quickstart"
@@ -225,6 +229,21 @@ def _overridden(settings: dict[str, Any], overrides: Iterable[str]) -> Recipe:
     if "env" in changes and changes["env"] is None and isinstance(settings.get("eval"), dict):
         settings["eval"].pop("kwargs", None)
     return validate_recipe(_merged(settings, changes))
+
+
+def with_default_loss(recipe: Recipe, saved: Recipe | None) -> Recipe:
+    """Stale tokens get DPPO, since PPO's clip is for one step's change. A resumed run keeps its loss."""
+    algorithm = recipe.algorithm
+    if algorithm.loss != "ppo":
+        return recipe
+    is_tuned = algorithm.loss_settings or algorithm.importance_cap or algorithm.advantages == "gae"
+    needs_dppo = bool(recipe.rollout.staleness) and recipe.backend.name in OWN_BACKENDS and not is_tuned
+    gets_dppo = saved.algorithm.loss == "dppo" if saved else needs_dppo
+    if gets_dppo and "loss" not in algorithm.model_fields_set:
+        return recipe.model_copy(update={"algorithm": algorithm.model_copy(update={"loss": "dppo"})})
+    if needs_dppo:
+        logger.warning("PPO's clip leaves most stale tokens with no gradient. algorithm.loss=dppo does not.")
+    return recipe
 
 
 def validate_recipe(settings: Mapping[str, Any]) -> Recipe:

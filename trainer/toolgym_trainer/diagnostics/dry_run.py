@@ -15,7 +15,7 @@ from toolgym.checks.subject import GIVING_UP
 from toolgym.errors import require_extra
 from toolgym_agent import Policy, Reply, TokenPolicy, Trajectory
 from toolgym_trainer.assembly import Checked, check_recipe
-from toolgym_trainer.config.recipe import Recipe
+from toolgym_trainer.config.recipe import Recipe, with_default_loss
 from toolgym_trainer.config.sections import OWN_BACKENDS
 from toolgym_trainer.diagnostics.fitting import Fitting, MemoryReport
 from toolgym_trainer.hardware.memory import GIB, DeviceMemory, device_memory, model_size
@@ -54,6 +54,7 @@ class _FixedReply:
 
 def dry_run(recipe: Recipe, resumed: RunFolder | None = None, gpu_gib: float | None = None) -> DryRun:
     """It writes no run, and starts no rank, server or tracker. `gpu_gib` means another machine's GPUs."""
+    recipe = with_default_loss(recipe, resumed.recipe() if resumed else None)
     one_slot = recipe.model_copy(update={"rollout": recipe.rollout.model_copy(update={"slots": 1})})
     with plan_tasks(one_slot, skipped=resumed.skipped() if resumed else ()) as plan:
         if resumed:

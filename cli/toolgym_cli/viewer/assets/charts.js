@@ -20,7 +20,7 @@ function datasetsOf(plot) {
     const isAlone = (place) => [place - 1, place + 1].every((next) => !Number.isFinite(finite[next]?.y));
     const pointRadius = isSparse ? 2 : odd.length ? finite.map((_, place) => 2 * isAlone(place)) : 0;
     return [
-      { ...own, data: finite, borderDash, borderWidth: 1.6, pointRadius },
+      { ...own, data: finite, borderDash, borderWidth: 1.6, pointRadius, clip: 4 },
       odd.length > 0 && {
         ...own,
         data: odd.map((point) => ({ ...point, y: 0.95, odd: point.y })),

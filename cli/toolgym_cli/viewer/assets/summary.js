@@ -92,7 +92,7 @@ function runEntry(run, differing) {
   const box = element("input", {
     type: "checkbox",
     checked: isShown(run),
-    style: { "accent-color": colourOf(run) },
+    style: { "accent-color": run.kind === "eval" ? "grey" : colourOf(run) },
     ...goingTo({ hide: isShown(run) ? [...others, run.name] : others }),
   });
   const own = differing.filter((key) => key in run.settings).map((key) => `${key} ${run.settings[key]}`);
@@ -139,9 +139,11 @@ function warningBox(run, { step, kind, task, text, examples }) {
 function drawSummary() {
   const among = runs.filter(isShown);
   const differing = differingKeys(among);
-  const brief = differing.filter((key) => !/^(versions\.|(model|weights|task|env\.id)$)/.test(key));
+  const isNews = (key) => !/^(versions\.|(model|weights|task|env\.id)$)/.test(key);
+  const brief = (kind) => differingKeys(among.filter((run) => run.kind === kind)).filter(isNews);
+  const byKind = { run: brief("run"), eval: brief("eval") };
   const nothing = element("li", {}, `There is no run here${IS_LIVE ? " yet. One that starts will appear" : ""}.`);
-  patch(byId("runs"), runs.length ? runs.map((run) => runEntry(run, brief)) : [nothing]);
+  patch(byId("runs"), runs.length ? runs.map((run) => runEntry(run, byKind[run.kind] ?? [])) : [nothing]);
   const changes = among.flatMap((run) =>
     run.changes.map((own) => element("p", {}, `${run.name}, after step ${own.step}: ${own.key} went from ${own.from} to ${own.to}.`)),
   );
