@@ -5,7 +5,6 @@ import dataclasses
 import datetime
 import json
 import os
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from decimal import Decimal
@@ -33,8 +32,8 @@ def row_line(row: Mapping[str, Any]) -> str:
 
 def write_rows(
     task_id: str, kwargs: Mapping[str, Any], env: ChatEnv, indices: Sequence[int], out: Path
-) -> str:
-    """Return the arguments that load the file. It is kept only if the task reads the same tasks from it.
+) -> list[str]:
+    """Return the `key=value`s that load the file. It is kept only if the task reads the same tasks from it.
 
     The rows are first written as they were given. A generator has no such rows, and a CSV file's may mean
     something else without their column, so the task's own reading of them is tried next.
@@ -61,11 +60,10 @@ def write_rows(
             out.unlink()
             faults.append(describe(error))
         else:
-            spelled = (
+            return [
                 f"{key}={value if isinstance(value, str) else json.dumps(value)}"
                 for key, value in arguments.items()
-            )
-            return shlex.join([task_id, *spelled])
+            ]
     advice = f". If the rows name files beside them, write the new rows to {folder} too" * is_moved
     raise InputError(
         f"{task_id} cannot load the chosen rows from a file, so none is written: {faults[0]}{advice}"

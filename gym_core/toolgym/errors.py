@@ -39,7 +39,7 @@ def require_extra(extra: str, purpose: str, packages: Iterable[str]) -> None:
 
 def install_command(extra: str) -> str:
     """toolgym is not on PyPI, so this names its source. It pins no torch, so an installed one stays."""
-    found = next(importlib.metadata.distributions(name="toolgym"), None)
+    found = next(iter(importlib.metadata.distributions(name="toolgym")), None)
     origin = json.loads((found and found.read_text("direct_url.json")) or "{}")  # PEP 610
     if vcs := origin.get("vcs_info"):
         source = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"

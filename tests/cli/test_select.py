@@ -53,6 +53,8 @@ def assert_the_mixed_rows_load(capsys, *task):
     prompts = evaluated(*task)
     found = result_of(capsys, "select", "e.jsonl", "--rows", "else where/rows.jsonl")
     assert prompts_of(found["load_with"]) == [prompts[index] for index in (1, 2, 3)]
+    env = load_recipe(None, ["model=m", *shlex.split(found["train_with"])]).env
+    assert (env.id, env.kwargs) == (task[0], parse_overrides(shlex.split(found["load_with"])[1:]))
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,24 @@ def test_flags_win_over_the_file(asked, capsys):
     assert {(each["max_tokens"], each["top_p"]) for each in asked} == {(512, 0.5)}
 
 
+def test_a_flag_picks_one_of_the_files_models(asked, capsys):
+    assert [*result_of(capsys, "eval", "suite.yaml", "--model", "good")] == ["good"]
+    assert {each["model"] for each in asked} == {"says-yes"}
+
+
+def test_a_tight_limit_is_not_left_to_look_like_a_bad_model(tiny_model, tmp_path, capsys):
+    (suite := tmp_path / "s.yaml").write_text(
+        f"{{models: {{m: {tiny_model('talker')}}}, tasks: toolgym/Math-v0}}"
+    )
+    for command in (
+        ["eval", suite, "--tasks", 2, "--max-tokens", 1, "--out", tmp_path],
+        ["compare", tmp_path / "m", tmp_path / "m"],
+        ["select", tmp_path / "m", "--rows", tmp_path / "rows.jsonl", "--max-rate", 0],
+    ):
+        toolgym(*command)
+        assert "100% of the episodes met a limit, most often reply_limit" in capsys.readouterr().err
+
+
 def test_a_named_key_must_be_set(asked, capsys):
     change_suite("says-yes}", "says-yes, api_key_env: NO_SUCH_KEY}")
     assert (
@@ -127,6 +145,7 @@ def test_a_named_key_must_be_set(asked, capsys):
         ("samples:", "sample:", "tasks.sampled: there is no setting sample; did you mean samples"),
         ("defaults:\n  max_tokens: 33\n", "max_tokens: 33\ndefaults:\n", "put it under defaults"),
         ("max_tokens", "max_reply_tokens", "did you mean max_tokens"),
+        ("kwargs: {data: rows.csv}", "data: rows.csv", "under the task's kwargs"),
         ("models:", "model:", "did you mean models"),
         ("good:", "../good:", "a name in models"),
         ("good:", "HALF:", "same name"),

@@ -55,7 +55,7 @@ def test_the_summary_says_what_was_learnt_and_what_differs(page, tmp_path):
         "Evaluation 0 before training, 0.55 at step 6.It got better: +0.55"
     )
     expect(entry(page, "a")).to_contain_text("The change could be noise: +0.05")
-    expect(page.locator("#differences tbody tr")).to_have_text(["optimizer.learning_rate0.10.2"])
+    expect(page.locator("#run-differences tbody tr")).to_have_text(["optimizer.learning_rate0.10.2"])
     expect(page.locator("#all-settings")).to_contain_text("steps went from 4 to 6")
     expect(page.locator("#all-settings")).to_contain_text("postgresql://me:***@db/x")
     assert "hush" not in (tmp_path / "runs.html").read_text("utf-8")

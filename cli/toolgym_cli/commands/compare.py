@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +20,7 @@ from toolgym_cli.evaluation.pairing import (
     difference_of,
     pair_up,
 )
-from toolgym_cli.evaluation.saved import eval_files, read_record
+from toolgym_cli.evaluation.saved import eval_files, note_limits, read_record
 from toolgym_cli.options import Json
 from toolgym_cli.terminal import note, plain, show_table, stdout
 from toolgym_trainer.run.folder import RunFolder
@@ -34,6 +35,7 @@ class _Result:
 
     label: str
     tasks: list[Attempts] = dataclasses.field(default_factory=list)
+    task_ids: set[str] = dataclasses.field(default_factory=set)
     settings: dict[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
 
 
@@ -55,7 +57,8 @@ def compare(
     """Give the paired difference of two results, with its interval, and the tasks that changed."""
     a, b = (_read(first), _read(second)) if second else _before_and_after(first.expanduser())
     if not (pairs := pair_up(a.tasks, b.tasks, by_index)):
-        advice = "" if by_index else ". If only their prompts differ, give --by-index"
+        are_others = a.task_ids and b.task_ids and a.task_ids.isdisjoint(b.task_ids)
+        advice = "" if by_index or are_others else ". If only their prompts differ, give --by-index"
         raise InputError(f"{a.label} and {b.label} have no scored task in common{advice}")
     _note_what_differs(a, b, len(pairs))
     whole, names = difference_of(pairs), dict.fromkeys(task.task for task, _ in pairs)
@@ -91,7 +94,9 @@ def compare(
 def _read(path: Path) -> _Result:
     path = path.expanduser()
     if RunFolder(path).config.is_file():
-        return _of_run(path, _evaluated_steps(path)[-1])
+        if not (step := _evaluated_steps(path)[-1]):
+            note(f"{path} has no evaluation after training yet, so its score is from before.", "yellow")
+        return _of_run(path, step)
     if not path.is_dir():
         return _of_files(str(path), {"": path})
     if not (files := eval_files(path)):
@@ -124,6 +129,8 @@ def _of_files(label: str, files: Mapping[str, Path]) -> _Result:
     result, models = _Result(label), set()
     for name, path in files.items():
         episodes, record = load_without_images(path), read_record(path)
+        note_limits(f"{label}, {name}".removesuffix(", "), Counter(str(own.stop) for own in episodes))
+        result.task_ids |= {episode.task_id for episode in episodes} - {""}
         models |= {episode.model for episode in episodes} - {""}
         result.tasks += attempts_of(episodes, record.rows if record else {}, name)
         if record:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shlex
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +18,7 @@ from toolgym_agent import Scores
 from toolgym_agent.budget import WhenFull
 from toolgym_cli import options
 from toolgym_cli.evaluation.job import Job, Policies, open_envs
+from toolgym_cli.evaluation.saved import note_limits
 from toolgym_cli.evaluation.suite import (
     ModelSettings,
     Suite,
@@ -159,7 +161,7 @@ def _score_suite(suite: Suite, out: Path | None, resume: bool, as_json: bool) ->
             _show_suite(jobs, errors, as_json)
             has_failures = any(job.has_failures for by_task in jobs.values() for job in by_task.values())
             if out and has_failures:
-                note("Go on with --resume.")
+                note("Once the cause is mended, --resume plays what is missing.")
     if has_failures:
         raise typer.Exit(1)
     if out and len(jobs) > 1:
@@ -195,6 +197,7 @@ def _show_suite(jobs: Jobs, errors: Mapping[tuple[str, str], str], as_json: bool
     results: dict[str, dict[str, Any]] = {model: {} for model in jobs}
     for model, by_task in jobs.items():
         for task, job in by_task.items():
+            note_limits(f"{model} on {task}", Counter(str(episode.stop) for episode in job.episodes))
             error = {"error": errors[model, task]} if (model, task) in errors else {}
             results[model][task] = (
                 job.result() if job.has_score else {"mean": None, "partial": True}

@@ -1,6 +1,7 @@
 """`toolgym select`"""
 
 import json
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -18,7 +19,7 @@ from toolgym_agent import Trajectory, load_episodes
 from toolgym_agent.scoring.intervals import FULL_REWARD
 from toolgym_agent.storage import load_without_images
 from toolgym_cli import options
-from toolgym_cli.evaluation.saved import eval_files, read_record
+from toolgym_cli.evaluation.saved import eval_files, note_limits, read_record
 from toolgym_cli.row_files import write_rows
 from toolgym_cli.terminal import note, plain, stdout
 from toolgym_trainer.config.parsing import parse_overrides
@@ -76,10 +77,12 @@ def select(
     counts = Counter(rates.values())
     spread = f"{counts[0]} never pass, {len(rates) - counts[0] - counts[1]} sometimes, and {counts[1]} always"
     if not chosen:
-        advice = "give --min-rate and --max-rate, or evaluate with more --samples"
+        advice = "give --min-rate and --max-rate, or play each task more often"
         raise InputError(f"no task's pass rate is in the range. Of {len(rates)} tasks, {spread}; {advice}")
     if messages:
         result = _write_messages(files, chosen, min_reward, per_task, messages.expanduser())
+        if _run_of(source) and source.name.startswith("eval"):
+            note("These are a run's test episodes, so a model that learns them has seen its test.", "yellow")
         text = f"{messages}: {result['conversations']} conversations, of {result['tasks']} tasks"
     else:
         assert rows
@@ -90,10 +93,17 @@ def select(
             opened = _open_task(
                 stack, *origins[found[0]], found[0], task, parse_overrides(arguments or ()), indices
             )
-            result = {"rows": len(indices), "load_with": write_rows(*opened, indices, rows.expanduser())}
+            loading = write_rows(*opened, indices, rows.expanduser())
+            result = {
+                "rows": len(indices),
+                "load_with": shlex.join([opened[0], *loading]),
+                "train_with": shlex.join([f"env.id={opened[0]}", *(f"env.kwargs.{own}" for own in loading)]),
+            }
             if opened[2].has_splits and opened[2].split == "test":
                 note("These are test rows. To choose rows for training, evaluate with split=train.", "yellow")
-        text = f"{rows}: {len(indices)} rows. Load them as: {result['load_with']}"
+        text = f"{rows}: {len(indices)} rows\n" + "For eval:  {load_with}\nFor train: {train_with}".format(
+            **result
+        )
     note(f"Of {len(rates)} tasks, {spread}.", "dim")
     print(json.dumps(result)) if as_json else stdout.print(plain(text))
 
@@ -122,13 +132,15 @@ def _pass_rates(
     files: Sequence[Path], min_reward: float
 ) -> tuple[dict[tuple[str, int], float], dict[str, tuple[Path, str]]]:
     """Return each task's rate by its name and index, and for each name a file and the task's id."""
-    passes, origins = defaultdict(list), {}
+    passes, origins, stops = defaultdict(list), {}, Counter[str]()
     for file in files:
         unnamed = _name_of(file, files)
         for episode in load_without_images(file):
             origins[name := episode.task or unnamed] = file, episode.task_id
+            stops[str(episode.stop)] += 1
             if episode.reward is not None:
                 passes[name, episode.index].append(episode.reward >= min_reward)
+    note_limits("The pass rates", stops)
     return {key: fmean(own) for key, own in passes.items()}, origins
 
 

@@ -1,7 +1,7 @@
 """The episodes that `toolgym eval --out` saves, the settings beside them, and going on from them."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +20,7 @@ from toolgym_trainer.rollout.tasks import row_key
 from toolgym_trainer.system import files
 
 FORMAT = 1
+_LIMITS = StopReason.REPLY_LIMIT, StopReason.EPISODE_LIMIT, StopReason.CONTEXT_FULL, StopReason.TIME_LIMIT
 
 
 class Record(pydantic.BaseModel):
@@ -62,6 +63,14 @@ def question_place(episode: Trajectory) -> int:
 
 def question_of(episode: Trajectory) -> str:
     return message_text(episode.messages[question_place(episode)]) if episode.messages else ""
+
+
+def note_limits(label: str, stops: Counter[str]) -> None:
+    """A tight limit looks like a bad model. Turns are left out, since using them all may be the game."""
+    met = Counter({stop: stops[stop] for stop in _LIMITS})
+    if met.total() > stops.total() / 10:
+        share, ((stop, _),) = met.total() / stops.total(), met.most_common(1)
+        note(f"{label}: {share:.0%} of the episodes met a limit, most often {stop}.", "yellow")
 
 
 @contextmanager

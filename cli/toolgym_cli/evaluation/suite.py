@@ -21,6 +21,7 @@ from toolgym_trainer.config.sections import ENV_SECONDS, NUMBER, Count, Name, Se
 
 FORMAT = 1
 _SECTIONS = ("format", "models", "tasks", "defaults")
+_TASK_ARGUMENTS = ("data", "columns", "split", "level", "system_prompt")  # the usual ones
 _FILE_NAME = re.compile(r"\w[\w.-]{0,99}")
 Number = Annotated[float, NUMBER]
 
@@ -98,7 +99,7 @@ def is_suite(name: str) -> bool:
 
 
 def read_suite(name: str, models: Sequence[str], flags: Mapping[str, Any]) -> Suite:
-    """`models` replace the file's. `flags` are settings that win over the file's."""
+    """`models` are names of the file's, or replace them. `flags` are settings that win over the file's."""
     try:
         text = (path := Path(name).expanduser()).read_bytes()
     except OSError as error:
@@ -117,7 +118,10 @@ def read_suite(name: str, models: Sequence[str], flags: Mapping[str, Any]) -> Su
         if not isinstance(defaults := found.get("defaults") or {}, dict):
             raise InputError(f"defaults must hold settings as `key: value` lines, not {defaults!r:.60}")
         look_for_modules(found, [path.absolute().parent])
-        return make_suite([*models] or found.get("models"), found.get("tasks"), defaults, flags)
+        own = found.get("models")
+        is_choice = isinstance(own, dict) and models and all(model in own for model in models)
+        chosen = {model: found["models"][model] for model in models} if is_choice else [*models] or own
+        return make_suite(chosen, found.get("tasks"), defaults, flags)
 
 
 def make_suite(models: Any, tasks: Any, defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> Suite:
@@ -130,6 +134,8 @@ def make_suite(models: Any, tasks: Any, defaults: Mapping[str, Any], flags: Mapp
         settings = {}
         for label, own in _by_name(name, entries, main_key).items():
             with naming(f"{name}.{label}"):
+                for key in own.keys() & _TASK_ARGUMENTS:
+                    raise InputError(f"{key} is an argument of a task, so put it under the task's kwargs")
                 settings[label] = validated(shape, below | own | above)
         return settings
 

@@ -123,7 +123,8 @@ def _load_hub(repository: str, config: str | None, split: str) -> Rows:
         splits: Mapping[str, Any] = datasets.load_dataset(repository, config)
     except Exception as error:
         raise InputError(
-            f"{repository} is no file, and the hub did not give it: {describe(error, 200)}"
+            f"{repository} is no file, and the hub did not give it. To use a local copy, name it in data=, "
+            f"which in a recipe is env.kwargs.data. The hub said: {describe(error, 200)}"
         ) from error
     return _of_split(splits, repository, split)
 

@@ -5,7 +5,7 @@ const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, mil
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const taskOf = (file, episode) => `${file.set || episode.task} ${episode.index}`.trim();
-const placeOf = (file) => ({ step: `step ${file.step}`, eval: `eval at ${file.step}` })[file.kind] ?? "saved";
+const placeOf = (file) => ({ step: `step ${file.step}`, eval: `eval at ${file.step}` })[file.kind] ?? "";
 
 // Four digits, or as many more as it takes not to pass for a whole number: 0.99996 is no full reward.
 function shown(value) {

@@ -46,10 +46,11 @@ function promptBoxes({ messages, asked, opening }, pattern) {
   ];
 }
 
-function memberColumn({ label, isOpen, episode, prompts }, hasOwnPrompt, pattern) {
+function memberColumn({ label, isOpen, episode, prompts }, hasOwnPrompt, isTraining, pattern) {
   const parts = Object.entries(episode.parts).map(([name, score]) => `${name} ${shown(score)}`);
-  const turns = episode.rewards.length > 1 && `by turn ${episode.rewards.map(shown).join(" ")}`;
-  const facts = [`sample ${episode.member}`, episode.seat, episode.stop, episode.trained ? "trained" : "not trained", turns, ...parts];
+  const turns = episode.rewards.length > 1 && `rewards by turn: ${episode.rewards.map(shown).join(", ")}`;
+  const use = isTraining && (episode.trained ? "trained on" : "not trained on");
+  const facts = [`sample ${episode.member}`, episode.seat, episode.stop, use, turns, ...parts];
   return element(
     "article",
     { class: isOpen && "chosen" },
@@ -120,12 +121,12 @@ function showGroup(run, { file, open, members, columns, tokensFault }) {
   const pattern = patternOf(chosen("text"));
   const prompts = new Set(columns.map(({ episode }) => JSON.stringify(episode.messages.slice(0, episode.opening))));
   const question = element("div", {}, promptBoxes(columns.find((own) => own.isOpen).episode, pattern));
-  byId("group-title").textContent = `${run.name}, ${placeOf(file)}, task ${taskOf(file, open)}`;
+  byId("group-title").textContent = [run.name, placeOf(file), `task ${taskOf(file, open)}`].filter(Boolean).join(", ");
   byId("question").replaceChildren(question);
   patch(byId("rewards"), rewardStrip(file, members, open));
   byId("group-body").replaceChildren(
     tokensFault ? warning(`Tokens are left out: ${tokensFault}`) : "",
-    element("div", { class: "members" }, columns.map((column) => memberColumn(column, prompts.size > 1, pattern))),
+    element("div", { class: "members" }, columns.map((column) => memberColumn(column, prompts.size > 1, file.kind === "step", pattern))),
   );
   byId("group-body").scrollTop = 0;
   byId("group-body").querySelector(".chosen mark")?.scrollIntoView({ block: "nearest" });

@@ -55,7 +55,8 @@ function scoreOf(run) {
 }
 
 function extentOf(run) {
-  const tasks = run.outcome?.scores?.tasks ?? 0;
+  if (!run.outcome) return "An evaluation";
+  const tasks = run.outcome.scores?.tasks ?? 0;
   return tasks < run.tasks ? `Evaluated on ${tasks} of ${run.tasks} tasks` : `Evaluated on ${counted(tasks, "task")}`;
 }
 
@@ -79,12 +80,11 @@ function failuresOf(run) {
   );
 }
 
-// An evaluation's settings have other names than a run's, so each kind is compared with its own.
+// Those that most often explain a difference come first.
 function differingKeys(among) {
-  const keys = new Set(among.flatMap((run) => Object.keys(run.settings)));
-  const differs = (key, alike) => new Set(alike.map((run) => run.settings[key])).size > 1;
-  const kinds = [...Map.groupBy(among.filter((run) => Object.keys(run.settings).length), (run) => run.kind).values()];
-  return [...keys].filter((key) => kinds.some((alike) => differs(key, alike)));
+  const keys = [...new Set(among.flatMap((run) => Object.keys(run.settings)))];
+  const rank = (key) => (/^(algorithm\.name|optimizer\.learning_rate|lora\.rank)$/.test(key) ? 0 : 1);
+  return keys.filter((key) => new Set(among.map((run) => run.settings[key])).size > 1).sort((a, b) => rank(a) - rank(b));
 }
 
 function runEntry(run, differing) {
@@ -138,19 +138,21 @@ function warningBox(run, { step, kind, task, text, examples }) {
 
 function drawSummary() {
   const among = runs.filter(isShown);
-  const differing = differingKeys(among);
   const isNews = (key) => !/^(versions\.|(model|weights|task|env\.id)$)/.test(key);
-  const brief = (kind) => differingKeys(among.filter((run) => run.kind === kind)).filter(isNews);
-  const byKind = { run: brief("run"), eval: brief("eval") };
+  // An evaluation's settings have other names than a run's, so each kind is compared with its own.
+  const kinds = Map.groupBy(among.filter((run) => Object.keys(run.settings).length), (run) => run.kind);
+  const differing = new Map([...kinds].map(([kind, alike]) => [kind, differingKeys(alike)]));
   const nothing = element("li", {}, `There is no run here${IS_LIVE ? " yet. One that starts will appear" : ""}.`);
-  patch(byId("runs"), runs.length ? runs.map((run) => runEntry(run, byKind[run.kind] ?? [])) : [nothing]);
+  patch(byId("runs"), runs.length ? runs.map((run) => runEntry(run, differing.get(run.kind)?.filter(isNews) ?? [])) : [nothing]);
   const changes = among.flatMap((run) =>
     run.changes.map((own) => element("p", {}, `${run.name}, after step ${own.step}: ${own.key} went from ${own.from} to ${own.to}.`)),
   );
   const all = [...new Set(among.flatMap((run) => Object.keys(run.settings)))];
   const title = `All settings${changes.length ? `, and ${counted(changes.length, "change")} on the way` : ""}`;
   patch(byId("settings"), [
-    settingsTable("differences", `Settings that differ (${differing.length})`, differing, among),
+    ...[...differing].map(([kind, keys]) =>
+      settingsTable(`${kind}-differences`, `Settings that differ between ${kind}s (${keys.length})`, keys, kinds.get(kind)),
+    ),
     settingsTable("all-settings", title, all, among, changes),
   ]);
   const faults = among.flatMap((run) => {
