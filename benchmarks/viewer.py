@@ -33,7 +33,7 @@ def wait_for(page, status: str) -> None:
     page.get_by_role("status").filter(has_text=status).wait_for(timeout=600_000)
 
 
-def seconds_to_open(browser, path: Path, search: bool = False) -> float:
+def seconds_to_open(browser, path: Path, search: str = "") -> float:
     with browser.new_page() as page:
         started = time.perf_counter()
         if path.is_file():
@@ -45,7 +45,7 @@ def seconds_to_open(browser, path: Path, search: bool = False) -> float:
             wait_for(page, "The newest")
             if search:
                 started = time.perf_counter()
-                page.get_by_role("searchbox").fill("no episode says this")
+                page.get_by_role("searchbox").fill(search)
                 wait_for(page, "0 found")
             return time.perf_counter() - started
 
@@ -63,7 +63,8 @@ def main() -> None:
         figures = {"write_file": time.perf_counter() - started, "file_mib": file.stat().st_size / 2**20}
         for name, path in {"open_short": arguments.run, "open_long": long, "open_file": file}.items():
             figures[name] = median(seconds_to_open(browser, path) for _ in range(5))
-        figures["search_all"] = seconds_to_open(browser, long, search=True)
+        figures["search_all"] = seconds_to_open(browser, long, "no episode says this")
+        figures["search_common_words"] = seconds_to_open(browser, long, "expression the calculator")
     print(json.dumps({name: round(value, 2) for name, value in figures.items()}))
 
 

@@ -20,7 +20,7 @@ from toolgym_cli.viewer import parts
 from toolgym_cli.viewer.page import write_page
 from toolgym_cli.viewer.runs import Runs
 from toolgym_cli.viewer.tokens import Vocabulary
-from viewed_runs import MARKUP, TOKENIZER, add_step, make_run
+from viewed_runs import MARKUP, TOKENIZER, add_step, episode, make_run
 
 
 def test_an_update_moves_no_row_and_takes_no_focus_or_selection(page, tmp_path):
@@ -115,6 +115,25 @@ def test_a_files_parts_hold_each_line_once_under_its_number(tmp_path, monkeypatc
         [(n, n) for n in range(40) if lines[n]],
         [],
     )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_search_passes_over_no_part_that_holds_its_text(tmp_path, seed):
+    rng, own = random.Random(seed), episode(2, 0, 0)
+    function = {"name": "run", "arguments": json.dumps({"code": "Été 漢字🙂\nnext\t1e3"})}
+    own.messages += [
+        {"role": "assistant", "content": "ΟΔΟΣ İs Straße", "tool_calls": [{"function": function}]}
+    ]
+    own.branches[0].tokens += TOKENIZER.encode("only in TOKENS 字")
+    own.reason = rng.choice(["", own.reason])
+    make_run(tmp_path, steps=0).save_episodes("step", 1, [own])
+    found, key = Runs([tmp_path]), f"rows/step-000001/0/{tmp_path.name}"
+    whole = found.read(key)
+    for text in (whole["episodes"][0]["text"], *whole["starts"]):
+        for start in range(len(text)):
+            piece = text[start : start + rng.randint(1, 30)]
+            assert found.read(key, piece) == whole, piece
+    assert [found.read(key, text)["episodes"] for text in ("seen zebra", "猫")] == [[], []]
 
 
 def _sentencepiece():

@@ -1,5 +1,6 @@
 """`toolgym export` and `toolgym view`"""
 
+import gc
 import json
 import sys
 import webbrowser
@@ -63,6 +64,7 @@ def view(
     from toolgym_cli.viewer.page import make_server, write_page
     from toolgym_cli.viewer.runs import Runs
 
+    gc.freeze()  # so that no collection walks the imported modules again
     runs = Runs(paths)
     if html:
         write_page(runs, html.expanduser())
@@ -73,4 +75,5 @@ def view(
         note("The page follows the runs until Ctrl-C.", "dim")
         if browser and sys.stdout.isatty():
             start_thread(lambda: webbrowser.open(address))
+        start_thread(runs.warm_up)
         server.serve_forever()

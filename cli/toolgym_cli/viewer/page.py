@@ -67,9 +67,9 @@ def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def _resource(runs: Runs, key: str) -> str:
+def _resource(runs: Runs, key: str, text: str) -> str:
     try:
-        return as_json(runs.read(key))
+        return as_json(runs.read(key, text))
     except KeyError:
         return as_json({"fault": "That is no longer part of these runs."})
     except (InputError, OSError, ValueError) as error:
@@ -77,7 +77,7 @@ def _resource(runs: Runs, key: str) -> str:
 
 
 def make_server(runs: Runs, port: int) -> ThreadingHTTPServer:
-    """`/data?key=A&key=B` gives a list of those resources."""
+    """`/data?key=A&key=B` gives a list of those resources. `&text=` says what the page is searching for."""
     html = page(live=True)
 
     class Handler(BaseHTTPRequestHandler):
@@ -102,7 +102,8 @@ def make_server(runs: Runs, port: int) -> ThreadingHTTPServer:
                 return HTTPStatus.OK, "text/html", html
             if path != "/data":
                 return HTTPStatus.NOT_FOUND, "text/plain", "That is not part of these runs."
-            answers = (_resource(runs, key) for key in parse_qs(query).get("key", ()))
+            asked = parse_qs(query)
+            answers = (_resource(runs, key, asked.get("text", [""])[0]) for key in asked.get("key", ()))
             return HTTPStatus.OK, "application/json", f"[{','.join(answers)}]"
 
         def log_message(self, *_: Any, **__: Any) -> None:

@@ -39,7 +39,7 @@ def read_part(path: Path, number: int) -> Part:
     try:
         if path.suffix != ".jsonl":
             return Part(dict(enumerate(load_without_images(path))))
-        for place, line in _lines(path, number):
+        for place, line in read_lines(path, number):
             try:
                 part.episodes[place] = parse_episode(line)
             except InputError as error:
@@ -62,7 +62,7 @@ def read_rewards(path: Path) -> Part:
     return whole
 
 
-def _lines(path: Path, number: int) -> list[tuple[int, bytes]]:
+def read_lines(path: Path, number: int) -> list[tuple[int, bytes]]:
     first, start = 0, number * PART_BYTES
     with path.open("rb") as file:
         if number:

@@ -15,6 +15,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from toolgym.errors import InputError, describe
 from toolgym_agent.stored_images import IMAGE_NAME, ImageFolder
 from toolgym_cli.evaluation.saved import is_eval_file
 from toolgym_cli.viewer import episodes
+from toolgym_cli.viewer.search import may_match
 from toolgym_cli.viewer.sources import EvalFile, Faults, Run, Source
 from toolgym_trainer.run.folder import RunFolder
 
@@ -47,8 +49,8 @@ class Runs:
         )
         self._sources = self._find()
 
-    def read(self, key: str) -> Any:
-        """Raise `KeyError` for a key that names nothing."""
+    def read(self, key: str, text: str = "") -> Any:
+        """Raise `KeyError` for a key that names nothing. Rows that cannot hold `text` are passed over."""
         if key == "runs":
             self._sources = sources = self._find()
             return [{"name": name, "stamp": _stamp(source)} for name, source in sources.items()]
@@ -61,9 +63,16 @@ class Runs:
             return source.overview() if match["whole"] == "run" else source.outcome()
         faults, read = Faults(), episodes.rows if match["kind"] == "rows" else episodes.wholes
         vocabulary = faults.unless_damaged(source.vocabulary)
+        if text and not may_match(source.file(match["file"]), int(match["part"]), vocabulary, text):
+            return {"episodes": [], "faults": [], "lacks": text}
         return read(source.file(match["file"]), int(match["part"]), vocabulary) | {
             "tokens_fault": "".join(faults)
         }
+
+    def warm_up(self) -> None:
+        """The first screen needs the first run's tokenizer, which can load while the browser starts."""
+        for source in islice(self._sources.values(), 1):
+            Faults().unless_damaged(source.vocabulary)
 
     def everything(self) -> Iterator[tuple[str, Any]]:
         """What the first screen needs comes first, so that a browser shows it while it reads the rest."""

@@ -6,9 +6,10 @@ const MOST_KEPT_BYTES = 2 ** 30; // of files whose rows are kept, which take abo
 
 let runs = [];
 
-async function readAll(keys) {
+async function readAll(keys, text = "") {
   if (!IS_LIVE) return Promise.all(keys.map(readElement));
-  const response = await fetch(`data?${new URLSearchParams(keys.map((key) => ["key", key]))}`).catch(() => {
+  const query = new URLSearchParams([...keys.map((key) => ["key", key]), ["text", text]]);
+  const response = await fetch(`data?${query}`).catch(() => {
     throw new Error("toolgym view has stopped, so this page no longer follows the runs.");
   });
   if (!response.ok) throw new Error(await response.text());
@@ -66,15 +67,18 @@ function forgetRows(key) {
   keptRows.delete(key);
 }
 
-// All that is not kept comes in one request.
-function readRows(parts) {
-  const missing = parts.filter(({ key, file }) => keptRows.get(key)?.stamp !== file.stamp);
-  const request = missing.length && readAll(missing.map(({ key }) => `rows/${key}`));
+// All that is not kept comes in one request. The server may pass over a part that lacks `text`, and that
+// answer is of use only to the same search.
+function readRows(parts, text) {
+  const isKept = (kept, file) => kept?.stamp === file.stamp && ["", text].includes(kept.text);
+  const missing = parts.filter(({ key, file }) => !isKept(keptRows.get(key), file));
+  const request = missing.length && readAll(missing.map(({ key }) => `rows/${key}`), text);
   missing.forEach(({ key, file, bytes }, place) => {
     forgetRows(key);
     const rows = request.then((found) => ({ episodes: [], faults: [found[place].fault], ...found[place] }));
-    rows.catch(() => forgetRows(key));
-    keptRows.set(key, { stamp: file.stamp, bytes, rows });
+    const kept = { stamp: file.stamp, text, bytes, rows };
+    rows.then(({ lacks }) => (kept.text = lacks ?? ""), () => forgetRows(key));
+    keptRows.set(key, kept);
     keptBytes += bytes;
   });
   const found = Promise.all(parts.map(async (part) => ({ ...part, ...(await keptRows.get(part.key).rows) })));
@@ -83,7 +87,7 @@ function readRows(parts) {
 }
 
 // Yield each part's rows. Requests grow from one part, and the server reads one while the last is searched.
-async function* rowsOf(parts) {
+async function* rowsOf(parts, text = "") {
   const batches = [];
   let room = 0;
   for (const part of parts) {
@@ -95,8 +99,8 @@ async function* rowsOf(parts) {
     room -= part.bytes;
   }
   for (const [place, batch] of batches.entries()) {
-    const reading = readRows(batch);
-    if (place > 1 && batches[place + 1]) readRows(batches[place + 1]).catch(() => {});
+    const reading = readRows(batch, text);
+    if (place > 1 && batches[place + 1]) readRows(batches[place + 1], text).catch(() => {});
     yield* await reading;
   }
 }

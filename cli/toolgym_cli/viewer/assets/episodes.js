@@ -1,6 +1,7 @@
 // The list of episodes. Files are read newest first, and only until the list is full.
 
 const PAGE_ROWS = 50;
+const MOST_SENT = 200; // characters of a search, which go in a request's address
 const FULL_REWARD = 1;
 const FILTERS = ["kind", "first", "last", "task", "least", "most", "outcome", "stop", "text", "prompts"];
 const NO_FILTERS = Object.fromEntries(FILTERS.map((name) => [name, ""]));
@@ -84,7 +85,7 @@ async function findRows(run, isUpdate) {
   const parts = run.files.filter(takesFile).flatMap((file) => partsOf(run, file));
   const result = { run, pattern, found: [], faults: [] };
   let [done, shownAt] = [0, performance.now()];
-  for await (const { file, episodes, starts, faults } of rowsOf(parts)) {
+  for await (const { file, episodes, starts, faults } of rowsOf(parts, pattern ? chosen("text").slice(0, MOST_SENT) : "")) {
     if (performance.now() - shownAt > 300) {
       if (!isUpdate && search === list.search) showRows({ ...result, state: `Searching: ${Math.floor((100 * done) / parts.length)}%` });
       await pause(0);
