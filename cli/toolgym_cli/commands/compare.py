@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -62,8 +61,9 @@ def compare(
         raise InputError(f"{a.label} and {b.label} have no scored task in common{advice}")
     _note_what_differs(a, b, len(pairs))
     whole, names = difference_of(pairs), dict.fromkeys(task.task for task, _ in pairs)
-    by_task = {name: difference_of([own for own in pairs if own[0].task == name]) for name in names}
-    by_task = by_task if len(by_task) > 1 else {}
+    by_task = {}
+    if len(names) > 1:
+        by_task = {name: difference_of([own for own in pairs if own[0].task == name]) for name in names}
     changed = sorted(filter(change_of, pairs), key=lambda pair: -abs(change_of(pair)))
     if as_json:
         more = {
@@ -129,7 +129,7 @@ def _of_files(label: str, files: Mapping[str, Path]) -> _Result:
     result, models = _Result(label), set()
     for name, path in files.items():
         episodes, record = load_without_images(path), read_record(path)
-        note_limits(f"{label}, {name}".removesuffix(", "), Counter(str(own.stop) for own in episodes))
+        note_limits(f"{label}, {name}".removesuffix(", "), [episode.stop for episode in episodes])
         result.task_ids |= {episode.task_id for episode in episodes} - {""}
         models |= {episode.model for episode in episodes} - {""}
         result.tasks += attempts_of(episodes, record.rows if record else {}, name)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import shlex
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -197,7 +196,7 @@ def _show_suite(jobs: Jobs, errors: Mapping[tuple[str, str], str], as_json: bool
     results: dict[str, dict[str, Any]] = {model: {} for model in jobs}
     for model, by_task in jobs.items():
         for task, job in by_task.items():
-            note_limits(f"{model} on {task}", Counter(str(episode.stop) for episode in job.episodes))
+            note_limits(f"{model} on {task}", [episode.stop for episode in job.episodes])
             error = {"error": errors[model, task]} if (model, task) in errors else {}
             results[model][task] = (
                 job.result() if job.has_score else {"mean": None, "partial": True}

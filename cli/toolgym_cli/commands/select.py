@@ -132,12 +132,12 @@ def _pass_rates(
     files: Sequence[Path], min_reward: float
 ) -> tuple[dict[tuple[str, int], float], dict[str, tuple[Path, str]]]:
     """Return each task's rate by its name and index, and for each name a file and the task's id."""
-    passes, origins, stops = defaultdict(list), {}, Counter[str]()
+    passes, origins, stops = defaultdict(list), {}, []
     for file in files:
         unnamed = _name_of(file, files)
         for episode in load_without_images(file):
             origins[name := episode.task or unnamed] = file, episode.task_id
-            stops[str(episode.stop)] += 1
+            stops.append(episode.stop)
             if episode.reward is not None:
                 passes[name, episode.index].append(episode.reward >= min_reward)
     note_limits("The pass rates", stops)

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -65,11 +65,11 @@ def question_of(episode: Trajectory) -> str:
     return message_text(episode.messages[question_place(episode)]) if episode.messages else ""
 
 
-def note_limits(label: str, stops: Counter[str]) -> None:
+def note_limits(label: str, stops: Sequence[StopReason | None]) -> None:
     """A tight limit looks like a bad model. Turns are left out, since using them all may be the game."""
-    met = Counter({stop: stops[stop] for stop in _LIMITS})
-    if met.total() > stops.total() / 10:
-        share, ((stop, _),) = met.total() / stops.total(), met.most_common(1)
+    met = Counter({stop: stops.count(stop) for stop in _LIMITS})
+    if met.total() > len(stops) / 10:
+        share, ((stop, _),) = met.total() / len(stops), met.most_common(1)
         note(f"{label}: {share:.0%} of the episodes met a limit, most often {stop}.", "yellow")
 
 

@@ -39,14 +39,14 @@ _KEY = re.compile(
 class Runs:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = [Path(os.path.abspath(path.expanduser())) for path in paths]  # noqa: PTH100  links keep their names
+        tops = []
         for given, path in zip(paths, self._paths, strict=True):
             if not path.exists():
                 raise InputError(f"there is no run folder {given}")
             if source := _source_at(path, is_named=True):
                 source.check()
-        self._above = os.path.commonpath(
-            [path.parent if _source_at(path, True) else path for path in self._paths]
-        )
+            tops.append(path.parent if source else path)
+        self._above = os.path.commonpath(tops)
         self._sources = self._find()
 
     def read(self, key: str, text: str = "") -> Any:
@@ -63,11 +63,10 @@ class Runs:
             return source.overview() if match["whole"] == "run" else source.outcome()
         faults, read = Faults(), episodes.rows if match["kind"] == "rows" else episodes.wholes
         vocabulary = faults.unless_damaged(source.vocabulary)
-        if text and not may_match(source.file(match["file"]), int(match["part"]), vocabulary, text):
+        path, part = source.file(match["file"]), int(match["part"])
+        if text and not may_match(path, part, vocabulary, text):
             return {"episodes": [], "faults": [], "lacks": text}
-        return read(source.file(match["file"]), int(match["part"]), vocabulary) | {
-            "tokens_fault": "".join(faults)
-        }
+        return read(path, part, vocabulary) | {"tokens_fault": "".join(faults)}
 
     def warm_up(self) -> None:
         """The first screen needs the first run's tokenizer, which can load while the browser starts."""
