@@ -19,6 +19,8 @@ from toolgym_trainer.run.folder import RunFolder
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from browsing import chromium, viewing
 
+ABSENT = {"search_all": "no episode says this", "search_common_words": "expression the calculator"}
+
 
 def lengthen(short: RunFolder, long: RunFolder, episodes: int) -> None:
     shutil.copytree(short.path, long.path, ignore=shutil.ignore_patterns("checkpoints", "metrics.jsonl"))
@@ -30,7 +32,14 @@ def lengthen(short: RunFolder, long: RunFolder, episodes: int) -> None:
 
 
 def wait_for(page, status: str) -> None:
-    page.get_by_role("status").filter(has_text=status).wait_for(timeout=600_000)
+    """Playwright's own waiting looks only twice a second, and competes for the CPU."""
+    page.evaluate(
+        """async status => {
+            while (!document.querySelector("[role=status]")?.textContent.includes(status))
+                await new Promise(resolve => setTimeout(resolve, 10));
+        }""",
+        status,
+    )
 
 
 def seconds_to_open(browser, path: Path, search: str = "") -> float:
@@ -63,8 +72,8 @@ def main() -> None:
         figures = {"write_file": time.perf_counter() - started, "file_mib": file.stat().st_size / 2**20}
         for name, path in {"open_short": arguments.run, "open_long": long, "open_file": file}.items():
             figures[name] = median(seconds_to_open(browser, path) for _ in range(5))
-        figures["search_all"] = seconds_to_open(browser, long, "no episode says this")
-        figures["search_common_words"] = seconds_to_open(browser, long, "expression the calculator")
+        for name, text in ABSENT.items():
+            figures[name] = median(seconds_to_open(browser, long, text) for _ in range(5))
     print(json.dumps({name: round(value, 2) for name, value in figures.items()}))
 
 

@@ -124,16 +124,19 @@ def test_a_search_passes_over_no_part_that_holds_its_text(tmp_path, seed):
     own.messages += [
         {"role": "assistant", "content": "ΟΔΟΣ İs Straße", "tool_calls": [{"function": function}]}
     ]
-    own.branches[0].tokens += TOKENIZER.encode("only in TOKENS 字")
+    own.branches[0].tokens += TOKENIZER.encode("only in\nTOKENS\n\n\n 字\ufeff\nacross\nlines\n")
     own.reason = rng.choice(["", own.reason])
     make_run(tmp_path, steps=0).save_episodes("step", 1, [own])
     found, key = Runs([tmp_path]), f"rows/step-000001/0/{tmp_path.name}"
     whole = found.read(key)
-    for text in (whole["episodes"][0]["text"], *whole["starts"]):
+    for text in (*whole["episodes"][0]["texts"], *whole["starts"][0]):
         for start in range(len(text)):
             piece = text[start : start + rng.randint(1, 30)]
             assert found.read(key, piece) == whole, piece
-    assert [found.read(key, text)["episodes"] for text in ("seen zebra", "猫")] == [[], []]
+    for typed in ("tokens 字 Across lines", "οδος", "éTÉ"):
+        assert found.read(key, typed) == whole, typed
+    for absent in ("seen zebra", "猫", "tokens in only"):
+        assert found.read(key, absent)["lacks"] == absent
 
 
 def _sentencepiece():

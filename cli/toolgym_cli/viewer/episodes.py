@@ -1,8 +1,8 @@
 """Episodes as the page shows them: a short row for the list and the search, and the whole for a group."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 from toolgym.chat.calls import OPEN, ToolCall, read_calls, split_calls
@@ -12,7 +12,7 @@ from toolgym.errors import describe
 from toolgym_agent import Branch, StopReason, Trajectory
 from toolgym_agent.stored_images import IMAGE_NAME, url_of, urls_in
 from toolgym_cli.evaluation.saved import question_place
-from toolgym_cli.viewer.parts import read_part
+from toolgym_cli.viewer.parts import Part
 from toolgym_cli.viewer.tokens import Vocabulary
 
 BRIEF = 240  # characters, in a cell of the list
@@ -42,6 +42,7 @@ _RULES = {
     "skip": "so it has no reward, since the setting unfinished is skip.",
     "grade": "and the verifier graded what there was, since the setting unfinished is grade.",
 }
+MALFORMED = TypeError, ValueError, LookupError, AttributeError, OverflowError  # a message has any shape
 Shown = dict[str, Any]
 
 
@@ -55,9 +56,20 @@ def why_unfinished(episode: Trajectory) -> str:
     return f"{limit}{ungraded}, and its reward is what its turns had earned or forfeited."
 
 
-def rows(path: Path, number: int, vocabulary: Vocabulary | None) -> Shown:
-    """`text` is what a search reads. The starts of prompts are apart, since most episodes share theirs."""
-    starts: dict[str, int] = {}
+def searched_texts(message: Message) -> list[str]:
+    """Its text, and what the page shows of a reply in another form, so that it can be copied and found."""
+    texts = [_text(message)]
+    if not _is_reply(message):
+        return texts
+    if message.get("tool_calls") or OPEN in texts[0]:
+        for call in map(_shown_call, read_calls(message)):
+            texts.append(" ".join([call["name"], *chain.from_iterable(call["arguments"])]))
+    return texts + _reasoning(message)
+
+
+def rows(part: Part, vocabulary: Vocabulary | None) -> Shown:
+    """A match lies within one of the `texts`. The starts of prompts are apart, since most are shared."""
+    starts: dict[tuple[str, ...], int] = {}
     prompt: _Prompt | None = None
 
     def row(episode: Trajectory) -> Shown:
@@ -65,15 +77,13 @@ def rows(path: Path, number: int, vocabulary: Vocabulary | None) -> Shown:
         if not (prompt and prompt.is_of(episode)):
             prompt = _Prompt(episode, vocabulary)
         reason, reply = episode.reason or why_unfinished(episode), ""
-        found = [reason, prompt.text]
+        found = [reason, *prompt.texts]
         for message in episode.messages[episode.opening :]:
-            found.append(text := _text(message))
-            if _is_reply(message):
-                reply = text
-                found += _also_shown(message)
-        if vocabulary is not None:
-            later = (vocabulary.text(own.tokens[_first_sampled(own) :]) for own in episode.branches)
-            found.append(prompt.tokens_text + "\n".join(later))
+            found += (texts := searched_texts(message))
+            reply = texts[0] if _is_reply(message) else reply
+        if vocabulary is not None and episode.branches:
+            first, *others = (vocabulary.text(own.tokens[_first_sampled(own) :]) for own in episode.branches)
+            found += [prompt.tokens_text + first, *others]
         return {
             "task": episode.task,
             "index": episode.index,
@@ -86,11 +96,11 @@ def rows(path: Path, number: int, vocabulary: Vocabulary | None) -> Shown:
             "question": prompt.question,
             "reply": reply[:BRIEF],
             "reason": reason[:BRIEF],
-            "text": "\n".join(found),
+            "texts": found,
             "start": starts.setdefault(prompt.start, len(starts)),
         }
 
-    return _each(path, number, row) | {"starts": [*starts]}
+    return _each(part, row) | {"starts": [*starts]}
 
 
 class _Prompt:
@@ -102,8 +112,8 @@ class _Prompt:
         self.question = texts[asked][:BRIEF] if texts else ""
         decoded = "" if vocabulary is None else vocabulary.text(tokens)
         at = found if (found := decoded.rfind(self.question)) >= 0 else len(decoded)
-        self.start = "\n".join([*texts[:asked], decoded[:at]])
-        self.text, self.tokens_text = "\n".join(texts[asked:]), decoded[at:]
+        self.start = (*texts[:asked], decoded[:at])
+        self.texts, self.tokens_text = texts[asked:], decoded[at:]
 
     def is_of(self, episode: Trajectory) -> bool:
         return self._source == self._source_of(episode)
@@ -114,7 +124,7 @@ class _Prompt:
         return episode.messages[: episode.opening], first.tokens[: _first_sampled(first)]
 
 
-def wholes(path: Path, number: int, vocabulary: Vocabulary | None) -> Shown:
+def wholes(part: Part, vocabulary: Vocabulary | None) -> Shown:
     """A branch's `spans` start at its first sampled token. Its prompt is among the `prompts`."""
     prompts: dict[tuple[str, ...], int] = {}
 
@@ -144,7 +154,7 @@ def wholes(path: Path, number: int, vocabulary: Vocabulary | None) -> Shown:
             else [tokens(own, vocabulary, has_images) for own in episode.branches],
         }
 
-    return _each(path, number, whole) | {"prompts": [*prompts]}
+    return _each(part, whole) | {"prompts": [*prompts]}
 
 
 def image_names(shown: Shown) -> Iterator[str]:
@@ -155,20 +165,14 @@ def image_names(shown: Shown) -> Iterator[str]:
     return (part["image"] for part in parts if "image" in part)
 
 
-def _each(path: Path, number: int, show: Callable[[Trajectory], Shown]) -> Shown:
-    part, shown = read_part(path, number), []
+def _each(part: Part, show: Callable[[Trajectory], Shown]) -> Shown:
+    shown, faults = [], [*part.faults]
     for line, episode in part.episodes.items():
         try:
             shown.append(show(episode) | {"line": line})
-        except (
-            TypeError,
-            ValueError,
-            LookupError,
-            AttributeError,
-            OverflowError,
-        ) as error:  # a message has any shape
-            part.faults.append(f"{path}, line {line + 1}: {describe(error)}")
-    return {"episodes": shown, "faults": part.faults}
+        except MALFORMED as error:
+            faults.append(f"{part.path}, line {line + 1}: {describe(error)}")
+    return {"episodes": shown, "faults": faults}
 
 
 def _is_reply(message: Message) -> bool:
@@ -178,14 +182,6 @@ def _is_reply(message: Message) -> bool:
 def _text(message: Message) -> str:
     is_plain = type(content := message.get("content")) is str and not message.get("tool_calls")
     return content if is_plain else message_text(message)  # type: ignore[return-value]
-
-
-def _also_shown(reply: Message) -> Iterable[str]:
-    """What the page shows of a reply in another form than its text, so that it can be copied and found."""
-    if reply.get("tool_calls") or OPEN in str(reply.get("content")):
-        for call in map(_shown_call, read_calls(reply)):
-            yield " ".join([call["name"], *(text for argument in call["arguments"] for text in argument)])
-    yield from _reasoning(reply)
 
 
 def _reasoning(message: Message) -> list[str]:

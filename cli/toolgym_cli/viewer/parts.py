@@ -16,6 +16,7 @@ PART_BYTES = 2**20
 class Part:
     """`episodes` are by their line, counted from 0. A damaged line is among the `faults`."""
 
+    path: Path
     episodes: dict[int, Trajectory] = dataclasses.field(default_factory=dict)
     faults: list[str] = dataclasses.field(default_factory=list)
 
@@ -35,13 +36,15 @@ def count_parts(path: Path, stamp: str) -> int:
 
 def read_part(path: Path, number: int) -> Part:
     """A part has the lines that start in its bytes."""
-    part = Part()
+    part = Part(path)
     try:
         if path.suffix != ".jsonl":
-            return Part(dict(enumerate(load_without_images(path))))
-        for place, line in read_lines(path, number):
+            return Part(path, dict(enumerate(load_without_images(path))))
+        first, data = read_bytes(path, number)
+        for place, line in enumerate(data.splitlines(keepends=True), first):
             try:
-                part.episodes[place] = parse_episode(line)
+                if not line.isspace():
+                    part.episodes[place] = parse_episode(line)
             except InputError as error:
                 cause = str(error) if line.endswith(b"\n") else "it is half-written"
                 part.faults.append(f"{path}, line {place + 1}: {cause}")
@@ -52,7 +55,7 @@ def read_part(path: Path, number: int) -> Part:
 
 def read_rewards(path: Path) -> Part:
     """The whole file, with no more of each episode than a score and a list of failures need."""
-    whole = Part()
+    whole = Part(path)
     for number in range(count_parts(path, stamp_of(path) or "0")):
         part = read_part(path, number)
         whole.faults += part.faults
@@ -62,18 +65,19 @@ def read_rewards(path: Path) -> Part:
     return whole
 
 
-def read_lines(path: Path, number: int) -> list[tuple[int, bytes]]:
+def read_bytes(path: Path, number: int) -> tuple[int, bytes]:
+    """The number of a part's first line, and its lines."""
     first, start = 0, number * PART_BYTES
     with path.open("rb") as file:
         if number:
             if number >= len(counts := _newlines_before(path, stamp_of(path))):
-                return []
+                return 0, b""
             file.seek(start - 1)
             first = counts[number] + (file.readline() != b"\n")
         data = file.read(max(start + PART_BYTES - file.tell(), 0))
         if data and not data.endswith(b"\n"):
             data += file.readline()
-    return [(place, line) for place, line in enumerate(data.splitlines(True), first) if not line.isspace()]
+    return first, data
 
 
 @functools.lru_cache(64)

@@ -25,6 +25,7 @@ from toolgym.errors import InputError, describe
 from toolgym_agent.stored_images import IMAGE_NAME, ImageFolder
 from toolgym_cli.evaluation.saved import is_eval_file
 from toolgym_cli.viewer import episodes
+from toolgym_cli.viewer.parts import Part, read_part
 from toolgym_cli.viewer.search import may_match
 from toolgym_cli.viewer.sources import EvalFile, Faults, Run, Source
 from toolgym_trainer.run.folder import RunFolder
@@ -61,12 +62,10 @@ class Runs:
         source = self._sources[match["name"]]
         if match["whole"]:
             return source.overview() if match["whole"] == "run" else source.outcome()
-        faults, read = Faults(), episodes.rows if match["kind"] == "rows" else episodes.wholes
-        vocabulary = faults.unless_damaged(source.vocabulary)
-        path, part = source.file(match["file"]), int(match["part"])
-        if text and not may_match(path, part, vocabulary, text):
+        path, number = source.file(match["file"]), int(match["part"])
+        if text and not may_match(path, number, Faults().unless_damaged(source.vocabulary), text):
             return {"episodes": [], "faults": [], "lacks": text}
-        return read(path, part, vocabulary) | {"tokens_fault": "".join(faults)}
+        return _shown(match["kind"], source, read_part(path, number))
 
     def warm_up(self) -> None:
         """The first screen needs the first run's tokenizer, which can load while the browser starts."""
@@ -82,11 +81,12 @@ class Runs:
             yield f"run/{name}", (overview := self.read(f"run/{name}"))
             yield f"outcome/{name}", self.read(f"outcome/{name}")
             parts += [
-                f"{own['name']}/{part}/{name}" for own in overview["files"] for part in range(own["parts"])
+                (name, own["name"], number) for own in overview["files"] for number in range(own["parts"])
             ]
-        for part in parts:
-            yield f"rows/{part}", self.read(f"rows/{part}")
-            yield f"episodes/{part}", (shown := self.read(f"episodes/{part}"))
+        for name, file, number in parts:
+            part = read_part((source := self._sources[name]).file(file), number)
+            yield f"rows/{file}/{number}/{name}", _shown("rows", source, part)
+            yield f"episodes/{file}/{number}/{name}", (shown := _shown("episodes", source, part))
             images |= dict.fromkeys(episodes.image_names(shown))
         yield from ((f"images/{name}", self._image(name)) for name in images)
 
@@ -105,6 +105,11 @@ class Runs:
     def _find(self) -> dict[str, Source]:
         found = (source for path in self._paths for source in _sources_in(path, MAX_DEPTH, is_named=True))
         return {well_formed(os.path.relpath(source.path, self._above)): source for source in found}
+
+
+def _shown(kind: str, source: Source, part: Part) -> episodes.Shown:
+    faults, show = Faults(), episodes.rows if kind == "rows" else episodes.wholes
+    return show(part, faults.unless_damaged(source.vocabulary)) | {"tokens_fault": "".join(faults)}
 
 
 def _stamp(source: Source) -> int:

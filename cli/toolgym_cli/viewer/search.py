@@ -1,69 +1,72 @@
 """Ruling out parts of a file for a search, several times quicker than making their rows.
 
-The page does the search itself. An episode can match only if each word is in its saved line or its tokens.
+The page does the search itself, in those rows. A part's episodes repeat their prompts, and often more, so
+each distinct message, and each distinct line of tokens, is read once.
 """
 
-import json
-import re
+import functools
 from pathlib import Path
 
 import msgspec
 
+from toolgym.chat.messages import Message
 from toolgym_agent import StopReason, Trajectory
-from toolgym_cli.viewer.episodes import why_unfinished
-from toolgym_cli.viewer.parts import read_lines
+from toolgym_cli.viewer.episodes import MALFORMED, searched_texts, why_unfinished
+from toolgym_cli.viewer.parts import read_bytes
 from toolgym_cli.viewer.tokens import Vocabulary
-
-_WORD = re.compile(r"[A-Za-z0-9]+|[^\x00-\x7f\s]")  # a call's arguments escape other characters twice
 
 
 class _Branch(msgspec.Struct, gc=False):
-    tokens: list[int]
-    positions: list[int]
+    tokens: msgspec.Raw
 
 
 class _Episode(msgspec.Struct, gc=False):
     index: int
+    messages: list[msgspec.Raw] = []
     branches: list[_Branch] = []
+    reason: str = ""
     stop: StopReason | None = None
     cut_off: bool = False
     unfinished: str = ""
 
-    def why(self) -> str:
-        if self.stop is StopReason.DONE:
-            return ""
-        return why_unfinished(
-            Trajectory(index=0, stop=self.stop, cut_off=self.cut_off, unfinished=self.unfinished)
-        )
 
-
-_DECODER = msgspec.json.Decoder(_Episode)
+_EPISODES = msgspec.json.Decoder(_Episode).decode_lines
+_MESSAGE = msgspec.json.Decoder(Message).decode
+_TOKENS = msgspec.json.Decoder(list[int]).decode
 
 
 def may_match(path: Path, number: int, vocabulary: Vocabulary | None, text: str) -> bool:
-    """It is also true of a part with a line that is not JSON, so that the page names the fault."""
+    """It is also true of a part with a line that cannot be read, so that the page names the fault."""
     if path.suffix != ".jsonl":
         return True
-    words = {word.lower() for word in _WORD.findall(text) if word.isascii() or word.lower() == word.upper()}
-    escaped = {word: json.dumps(word)[1:-1].rpartition("\\")[2].encode() for word in words}
-    prompt: list[int] = []
-    prompt_text = ""
+    wanted = _folded(text)
+
+    @functools.cache
+    def is_in_reason(reason: str, stop: StopReason | None, cut_off: bool, unfinished: str) -> bool:
+        ended = Trajectory(index=0, stop=stop, cut_off=cut_off, unfinished=unfinished)
+        return wanted in _folded(reason or why_unfinished(ended))
+
     try:
-        for _, line in read_lines(path, number):
-            if not (line.startswith(b'{"format": ') and line.isascii()):  # another program wrote it
-                return True
-            episode = _DECODER.decode(line)
-            said = line.partition(b'"branches": [')[0].lower()  # messages and reasons come before
-            texts = [episode.why()]
-            for branch in episode.branches if vocabulary is not None else ():
-                assert vocabulary is not None
-                first = branch.positions[0] if branch.positions else 0
-                if (own := branch.tokens[:first]) != prompt:  # a group shares it
-                    prompt, prompt_text = own, vocabulary.text(own)
-                texts.append(prompt_text + vocabulary.text(branch.tokens[first:]))
-            shown = "\n".join(texts).lower()
-            if all(escaped[word] in said or word in shown for word in words):
-                return True
-    except (ValueError, OverflowError, RecursionError, OSError):
+        episodes = _EPISODES(read_bytes(path, number)[1])
+        messages = map(_MESSAGE, {bytes(message) for own in episodes for message in own.messages})
+        branches = {bytes(branch.tokens) for own in episodes for branch in own.branches}
+        return (
+            any(is_in_reason(own.reason, own.stop, own.cut_off, own.unfinished) for own in episodes)
+            or any(wanted in _folded(found) for message in messages for found in searched_texts(message))
+            or (vocabulary is not None and _is_in_tokens(wanted, branches, vocabulary))
+        )
+    except (*MALFORMED, RecursionError, OSError):
         return True
-    return False
+
+
+def _is_in_tokens(wanted: str, branches: set[bytes], vocabulary: Vocabulary) -> bool:
+    """Each branch is a JSON list, which is cut into lines before its numbers are parsed."""
+    text_of = functools.cache(lambda line: _folded(vocabulary.text(_TOKENS(b"[%b]" % line))))
+    line_break = b", %d, " % vocabulary.line_break
+    lines = (map(text_of, tokens[1:-1].split(line_break)) for tokens in branches)
+    return any(wanted in " ".join(filter(None, own)) for own in lines)
+
+
+def _folded(text: str) -> str:
+    """The page's pattern compares in upper case, and matches any spaces with any others."""
+    return " ".join(text.upper().replace("\ufeff", " ").split())

@@ -21,6 +21,8 @@ class Vocabulary(dict[int, str]):
         # SentencePiece drops a space at the start of a text, so every token is decoded after another.
         self._before = tokenizer.encode("a", add_special_tokens=False).ids
         self._skipped = len(tokenizer.decode(self._before, skip_special_tokens=False))
+        encoded = tokenizer.encode("a\n", add_special_tokens=False).ids
+        self.line_break = next((token for token in encoded if self[token] == "\n"), -1)
 
     def __missing__(self, token: int) -> str:
         self[token] = piece = self._decoded([token])

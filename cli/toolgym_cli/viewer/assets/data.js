@@ -86,7 +86,8 @@ function readRows(parts, text) {
   return found;
 }
 
-// Yield each part's rows. Requests grow from one part, and the server reads one while the last is searched.
+// Yield each part's rows. Requests grow from one part, and the server reads one while the last is filtered.
+// With `text`, nearly all the work is the server's, and two requests at once would only slow it.
 async function* rowsOf(parts, text = "") {
   const batches = [];
   let room = 0;
@@ -100,7 +101,7 @@ async function* rowsOf(parts, text = "") {
   }
   for (const [place, batch] of batches.entries()) {
     const reading = readRows(batch, text);
-    if (place > 1 && batches[place + 1]) readRows(batches[place + 1], text).catch(() => {});
+    if (!text && place > 1 && batches[place + 1]) readRows(batches[place + 1], text).catch(() => {});
     yield* await reading;
   }
 }

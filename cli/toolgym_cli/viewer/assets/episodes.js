@@ -29,7 +29,7 @@ function readFilters() {
       (within(episode.reward, values.least, values.most) || within(Number(shown(episode.reward)), values.least, values.most)),
     // The text that holds the match, or null.
     find: (episode, starts) =>
-      [episode.text, values.prompts ? starts[episode.start] : ""].find((text) => !pattern || text.search(pattern) >= 0) ?? null,
+      [...episode.texts, ...(values.prompts ? starts[episode.start] : [])].find((text) => !pattern || text.search(pattern) >= 0) ?? null,
   };
 }
 
@@ -84,8 +84,9 @@ async function findRows(run, isUpdate) {
   const { pattern, takesFile, takes, find } = readFilters();
   const parts = run.files.filter(takesFile).flatMap((file) => partsOf(run, file));
   const result = { run, pattern, found: [], faults: [] };
+  const sent = pattern ? [...chosen("text")].slice(0, MOST_SENT).join("") : "";
   let [done, shownAt] = [0, performance.now()];
-  for await (const { file, episodes, starts, faults } of rowsOf(parts, pattern ? chosen("text").slice(0, MOST_SENT) : "")) {
+  for await (const { file, episodes, starts, faults } of rowsOf(parts, sent)) {
     if (performance.now() - shownAt > 300) {
       if (!isUpdate && search === list.search) showRows({ ...result, state: `Searching: ${Math.floor((100 * done) / parts.length)}%` });
       await pause(0);
