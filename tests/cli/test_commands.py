@@ -39,6 +39,13 @@ def test_play_takes_replies_from_the_keyboard():
     assert result.stdout.split() == ["user", "Say", "héllo", "backwards.", "tool", "ba", "reward", "1"]
 
 
+def test_play_sets_a_worked_example_apart():
+    shown = toolgym("play", "toolgym/Calculator-v0", stdin="1\n").stdout
+    example, episode = shown.split("part of the prompt")
+    assert "assistant" in example
+    assert "assistant" not in episode
+
+
 def test_what_a_row_says_stays_text_in_the_terminal():
     row = json.dumps([{"question": "[bold]a[/x] :smile: \x1b[2J\x07", "answer": "1"}])
     assert (

@@ -73,6 +73,8 @@ def test_other_questions_are_paired_only_on_request(capsys):
     with pytest.raises(InputError, match="--by-index"):
         toolgym("compare", a, b)
     assert result_of(capsys, "compare", a, b, "--by-index")["difference"] == 0.5
+    toolgym("compare", a, b, "--by-index")
+    assert "A: x\n  B: x, please" in capsys.readouterr().err
 
 
 def test_two_prompts_on_the_same_rows_are_paired_by_row(capsys):

@@ -134,6 +134,11 @@ def test_a_folder_of_eval_files_shows_each_score_and_its_failures(page, tmp_path
             "3"
         )
         expect(page.locator("#curves")).to_be_hidden()
+        table = page.get_by_role("region", name="Scores by task and model")
+        expect(table.locator("th")).to_have_text(["Score (95% interval)", "a", "b", "Math-v0"])
+        expect(table.locator("td")).to_contain_text(["0.25 (", ", on 1 of 4 tasks"])
+        table.get_by_role("button").last.click()
+        expect(page.get_by_role("status")).to_have_text("1 found.")
 
 
 def test_a_real_mix_and_real_sft_have_their_own_charts(page, tiny_model, tmp_path):

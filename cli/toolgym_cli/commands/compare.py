@@ -60,6 +60,8 @@ def compare(
         advice = "" if by_index or are_others else ". If only their prompts differ, give --by-index"
         raise InputError(f"{a.label} and {b.label} have no scored task in common{advice}")
     _note_what_differs(a, b, len(pairs))
+    if by_index:
+        _note_other_questions(pairs)
     whole, names = difference_of(pairs), dict.fromkeys(task.task for task, _ in pairs)
     by_task = {}
     if len(names) > 1:
@@ -154,6 +156,22 @@ def _note_what_differs(a: _Result, b: _Result, paired: int) -> None:
                 note(f"{name}{': ' * bool(name)}{key} is {then} in A, and {now} in B.", "yellow")
 
 
+def _note_other_questions(pairs: Sequence[Pair]) -> None:
+    """Only the user can tell another wording from another task."""
+    if others := [(a, b) for a, b in pairs if a.question != b.question]:
+        a, b = others[0]
+        note(
+            f"{len(others)} of the {len(pairs)} pairs have different questions. The result holds only if "
+            f"they are the same tasks. The first pair:\n  A: {_brief(a)}\n  B: {_brief(b)}",
+            "yellow",
+        )
+
+
+def _brief(task: Attempts) -> str:
+    question = " ".join(task.question.split())
+    return question[:_QUESTION_WIDTH] + "…" * (len(question) > _QUESTION_WIDTH)
+
+
 def _row(name: str, found: Difference) -> list[str]:
     interval = "{:+.3f} to {:+.3f}".format(*found.interval) if found.interval else ""
     scores = f"{found.a:.3f}", f"{found.b:.3f}", f"{found.difference:+.3f}"
@@ -174,7 +192,5 @@ def _show_changes(title: str, pairs: Sequence[Pair], most: int, has_names: bool)
     stdout.print(plain(f"\n{title} in B" + f", the first {most} of {len(pairs)}" * (len(pairs) > most) + ":"))
     rows = [["task", "A", "B", "question"]]
     for a, b in pairs[:most]:
-        question = " ".join(a.question.split())
-        brief = question[:_QUESTION_WIDTH] + "…" * (len(question) > _QUESTION_WIDTH)
-        rows.append([f"{a.task * has_names} {a.index}".strip(), f"{a.mean:.3f}", f"{b.mean:.3f}", brief])
+        rows.append([f"{a.task * has_names} {a.index}".strip(), f"{a.mean:.3f}", f"{b.mean:.3f}", _brief(a)])
     show_table(rows)

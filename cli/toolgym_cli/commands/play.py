@@ -67,7 +67,8 @@ def play(
         if model:
             for episode in asyncio.run(watch(envs, model, info["index"])):
                 show_seat(stdout, episode.seat)
-                show_messages(stdout, episode.messages)
+                _show_prompt(episode.messages[: episode.opening])
+                show_messages(stdout, episode.messages[episode.opening :])
                 show_outcome(stdout, episode)
             return
         for tool in info["tools"]:
@@ -80,10 +81,14 @@ def play(
 
 
 def _play_by_hand(env: Env, messages: list[Message], seat: str, folder: Path) -> None:
-    totals, over = defaultdict[str, float](float), False
+    totals, prompted, over = defaultdict[str, float](float), set[str](), False
     while not over:
         show_seat(stdout, seat)
-        show_messages(stdout, messages)
+        if seat in prompted:
+            show_messages(stdout, messages)
+        else:
+            _show_prompt(messages)
+        prompted.add(seat)
         _save_images(messages, folder)
         messages, reward, terminated, truncated, info = env.step(_read_reply())
         for name, earned in (info.get("rewards", {}) | {seat: reward}).items():
@@ -92,6 +97,15 @@ def _play_by_hand(env: Env, messages: list[Message], seat: str, folder: Path) ->
     show_messages(stdout, messages)
     rewards = ", ".join(f"{name} {total:g}".strip() for name, total in totals.items())
     stdout.print(plain(f"reward {rewards}" + (f" ({info['reason']})" if info.get("reason") else ""), "bold"))
+
+
+def _show_prompt(messages: list[Message]) -> None:
+    """Replies in a prompt, such as a worked example's, could pass for the player's."""
+    end = max((place for place, own in enumerate(messages, 1) if own["role"] == "assistant"), default=0)
+    show_messages(stdout, messages[:end])
+    if end:
+        stdout.print(plain("The replies above are part of the prompt, and earn nothing.", "dim"))
+    show_messages(stdout, messages[end:])
 
 
 def _save_images(messages: list[Message], folder: Path) -> None:

@@ -88,22 +88,11 @@ def select(
         assert rows
         if len(found := sorted({name for name, _ in rates})) > 1:
             raise InputError(f"--rows writes one task's rows, so give --task: {', '.join(found)}")
-        indices = sorted(index for _, index in chosen)
+        indices, changes = sorted(index for _, index in chosen), parse_overrides(arguments or ())
         with ExitStack() as stack:
-            opened = _open_task(
-                stack, *origins[found[0]], found[0], task, parse_overrides(arguments or ()), indices
-            )
-            loading = write_rows(*opened, indices, rows.expanduser())
-            result = {
-                "rows": len(indices),
-                "load_with": shlex.join([opened[0], *loading]),
-                "train_with": shlex.join([f"env.id={opened[0]}", *(f"env.kwargs.{own}" for own in loading)]),
-            }
-            if opened[2].has_splits and opened[2].split == "test":
-                note("These are test rows. To choose rows for training, evaluate with split=train.", "yellow")
-        text = f"{rows}: {len(indices)} rows\n" + "For eval:  {load_with}\nFor train: {train_with}".format(
-            **result
-        )
+            opened = _open_task(stack, *origins[found[0]], found[0], task, changes, indices)
+            result = _write_rows(opened, indices, rows.expanduser())
+        text = "{}: {rows} rows\nFor eval:  {load_with}\nFor train: {train_with}".format(rows, **result)
     note(f"Of {len(rates)} tasks, {spread}.", "dim")
     print(json.dumps(result)) if as_json else stdout.print(plain(text))
 
@@ -189,6 +178,18 @@ def _open_runs_task(
     if file.name.startswith("step"):
         return source.settings.id, source.settings.kwargs, source.train_envs.task_env
     return source.settings.id, source.settings.kwargs | source.settings.eval_kwargs, source.eval_envs.task_env
+
+
+def _write_rows(opened: Opened, indices: Sequence[int], out: Path) -> dict[str, Any]:
+    task_id, _, env = opened
+    loading = write_rows(*opened, indices, out)
+    if env.has_splits and env.split == "test":
+        note("These are test rows. To choose rows for training, evaluate with split=train.", "yellow")
+    return {
+        "rows": len(indices),
+        "load_with": shlex.join([task_id, *loading]),
+        "train_with": shlex.join([f"env.id={task_id}", *(f"env.kwargs.{own}" for own in loading)]),
+    }
 
 
 def _write_messages(

@@ -119,12 +119,36 @@ function runEntry(run, differing) {
   );
 }
 
+function namedTable(title, header, rows) {
+  const head = element("tr", {}, header.map((name) => element("th", {}, name)));
+  const row = ([key, ...cells]) =>
+    element("tr", { "data-key": key }, element("th", { scope: "row" }, key), cells.map((cell) => element("td", {}, cell)));
+  const table = element("table", {}, element("thead", {}, head), element("tbody", {}, rows.map(row)));
+  return element("div", { class: "scrolls", tabindex: 0, role: "region", "aria-label": title }, table);
+}
+
+// A suite saves MODEL/TASK.jsonl, so files of one name in several folders make a table.
+function scoresTable(among) {
+  const files = among.filter((run) => run.kind === "eval").flatMap((run) => {
+    const [, model, task] = run.name.match(/^(.+)[/\\](.+)\.jsonl$/s) ?? [];
+    return model ? { run, model, task } : [];
+  });
+  const byTask = Map.groupBy(files, (file) => file.task);
+  const models = [...new Set(files.map((file) => file.model))];
+  const cell = ({ run } = {}) => {
+    const scores = run?.outcome?.scores;
+    if (!scores) return "";
+    const range = scores.interval ? ` (${scores.interval.map(shown).join(" to ")})` : "";
+    const button = element("button", goingTo({ ...NO_FILTERS, run: run.name }), shown(scores.mean));
+    return [button, range, scores.tasks < run.tasks && `, on ${scores.tasks} of ${run.tasks} tasks`];
+  };
+  const rows = [...byTask].map(([task, own]) => [task, ...models.map((model) => cell(own.find((file) => file.model === model)))]);
+  return byTask.size < files.length && namedTable("Scores by task and model", ["Score (95% interval)", ...models], rows);
+}
+
 function settingsTable(id, title, keys, among, ...below) {
-  const row = (key) =>
-    element("tr", { "data-key": key }, element("th", { scope: "row" }, key), among.map((run) => element("td", {}, run.settings[key])));
-  const head = element("tr", {}, ["Setting", ...among.map((run) => run.name)].map((name) => element("th", {}, name)));
-  const table = element("table", {}, element("thead", {}, head), element("tbody", {}, keys.map(row)));
-  const region = element("div", { class: "scrolls", tabindex: 0, role: "region", "aria-label": title }, table);
+  const rows = keys.map((key) => [key, ...among.map((run) => run.settings[key])]);
+  const region = namedTable(title, ["Setting", ...among.map((run) => run.name)], rows);
   return keys.length > 0 && element("details", { id, "data-key": id }, element("summary", {}, title), region, below);
 }
 
@@ -143,6 +167,7 @@ function drawSummary() {
   const kinds = Map.groupBy(among.filter((run) => Object.keys(run.settings).length), (run) => run.kind);
   const differing = new Map([...kinds].map(([kind, alike]) => [kind, differingKeys(alike)]));
   const nothing = element("li", {}, `There is no run here${IS_LIVE ? " yet. One that starts will appear" : ""}.`);
+  patch(byId("scores"), [scoresTable(among)]);
   patch(byId("runs"), runs.length ? runs.map((run) => runEntry(run, differing.get(run.kind)?.filter(isNews) ?? [])) : [nothing]);
   const changes = among.flatMap((run) =>
     run.changes.map((own) => element("p", {}, `${run.name}, after step ${own.step}: ${own.key} went from ${own.from} to ${own.to}.`)),
