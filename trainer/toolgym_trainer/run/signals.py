@@ -14,6 +14,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 _REPEAT_SECONDS = 1  # a wrapper may pass on the Ctrl-C that the terminal has sent already
+_WAKE_SECONDS = 0.25  # a handler runs only when the main thread does, and not every signal wakes it
 
 
 class StoppedError(Exception):
@@ -62,7 +63,8 @@ class Stop:
         task = asyncio.create_task(work)
         either: list[asyncio.Future[Any]] = [task, self._waiter]
         try:
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            while not any(each.done() for each in either):
+                await asyncio.wait(either, timeout=_WAKE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         finally:
             task.cancel()
             await asyncio.wait([task])
