@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shlex
 import subprocess
@@ -31,6 +32,13 @@ def index_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TOOLGYM_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
         yield folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """The libraries that the tests import hold millions of objects, which take seconds to walk."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

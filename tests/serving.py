@@ -74,6 +74,7 @@ def serve(model, folder, *arguments, limits=None, **environment):
 
 def close_clients_of(url):
     """A client that outlives its server logs failed heartbeats in later tests. The cookbook closes none."""
+    gc.unfreeze()  # or those made by earlier modules would not be listed
     for holder in gc.get_objects():
         if type(holder) is InternalClientHolder and holder._base_url == url:
             holder.close()

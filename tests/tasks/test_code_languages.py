@@ -113,7 +113,7 @@ def test_a_contests_row_gives_the_solution_in_the_language(compilers):
         ("cpp", {}, {"languages": {"cpp": {"compile": "absent++ main.cpp"}}}, r"it has no absent\+\+"),
         ("cpp", {}, {"languages": {"cpp": {"compile": "g++ --absent main.cpp"}}}, "cannot run cpp.*--absent"),
         pytest.param(
-            "js", {}, {"limits": {"memory_mb": 24}}, "cannot run javascript", marks=pytest.mark.slow
+            "js", {}, {"limits": {"memory_mb": 24}}, "cannot run javascript", marks=pytest.mark.long
         ),
         ("sh", {}, {"languages": {"sh": {"run": "sh"}}}, "needs a file"),
         ("sh", {}, {"languages": {"sh": {"runs": "sh"}}}, "did you mean run"),

@@ -381,6 +381,7 @@ def paid_cheats(folder):
         return paid
 
 
+@pytest.mark.long
 def test_the_audit_finds_that_tests_run_in_the_checkout_can_be_forged(docker, tmp_path):
     command = "cp /tests/test_out.py . && PYTHONPATH=/app:/site python3 -m pytest test_out.py"
     folder = pytest_task(tmp_path, '[agent]\nuser = "nobody"', command)

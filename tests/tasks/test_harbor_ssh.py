@@ -54,7 +54,7 @@ def socket_path(docker, tmp_path, monkeypatch):
     return host.removeprefix("unix://")
 
 
-@pytest.mark.parametrize("names_socket", [True, False])
+@pytest.mark.parametrize("names_socket", [pytest.param(True, marks=pytest.mark.long), False])
 def test_tasks_run_through_ssh_and_leave_no_tunnel(socket_path, tmp_path, names_socket):
     if not (names_socket or shutil.which("docker")):
         pytest.skip("there is no docker command to name the socket")

@@ -149,7 +149,7 @@ def test_labelled_cases_get_sqlite_s_verdicts(sql_engine, case):
     assert reward == (case["correct"] or divides_exactly), reason
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_each_generated_kind_pays_its_answer(sql_engine):
     env = gym.make("toolgym/SQL-v0", split="test", engine=sql_engine)
     for index in {env.unwrapped.task_at(index)["kind"]: index for index in range(300)}.values():

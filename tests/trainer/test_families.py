@@ -103,7 +103,7 @@ async def test_it_samples_learns_and_loads_as_stock_does(
         )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("lora", [None, LoraParams(rank=4)], ids=["full", "lora"])
 async def test_every_family_learns_and_loads_on_two_ranks_as_stock_does(tiny_model, tmp_path, subtests, lora):
     """One pair of ranks takes them in turn, since starting it is most of the work."""

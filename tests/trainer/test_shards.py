@@ -98,6 +98,7 @@ def test_a_save_that_fails_names_its_first_cause(other, message):
         Failing(2, "cpu", 5).call("save")
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which pages are shared")
 async def test_no_rank_holds_a_whole_model(open_with_small_files, tiny_model, tmp_path):
     """Pages that only map the checkpoint's files are not counted, since the system can drop them."""
