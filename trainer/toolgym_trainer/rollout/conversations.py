@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import dropwhile
 from typing import Any
 
 from toolgym import Task
@@ -60,7 +61,8 @@ def demonstration(index: int, messages: list[Message], tools: list[ToolSchema], 
             unanswered.remove(own)
     asked = next((place for place, each in enumerate(messages) if each["role"] == "user"), len(messages))
     replies = [place for place, each in enumerate(messages) if place > asked and each["role"] == "assistant"]
-    if not any(messages[place].get("weight") != 0 for place in replies):
+    replies = [*dropwhile(lambda place: messages[place].get("weight") == 0, replies)]  # part of the prompt
+    if not replies:
         raise InputError(f"{origin} has no assistant message after a user's, so there is nothing to train on")
     return Trajectory(
         index=index,

@@ -6,6 +6,7 @@ import logging
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence, Set
+from itertools import accumulate
 from pathlib import Path
 from typing import TypeVar
 
@@ -44,9 +45,12 @@ def read_demonstrations(pattern: str, min_reward: float | None, eval_questions: 
             kept += _conversations(rows, str(source))
     if not kept:
         raise InputError(
-            f"none of the {count} episodes in {pattern} is whole and has algorithm.min_reward, {min_reward}"
+            f"none of the {count} episodes in {pattern} has algorithm.min_reward, {min_reward}, "
+            "with no reply that was cut off"
         )
-    unseen = [each for each in kept if message_text(each.messages[each.opening - 1]) not in eval_questions]
+    unseen = [
+        each for each in kept if eval_questions.isdisjoint(map(message_text, each.messages[: each.opening]))
+    ]
     if not unseen:
         raise InputError(f"every episode in {pattern} is of a task that the run is tested on")
     if left_out := len(kept) - len(unseen):
@@ -61,10 +65,14 @@ def tokenised(episodes: Sequence[Trajectory], renderer: Renderer, context_length
 def hold_out(
     episodes: Sequence[Trajectory], seed: int, most: int
 ) -> tuple[list[Trajectory], list[Trajectory]]:
-    """Return those to train on, and `most` of a held-out tenth. All that share a prompt stay together."""
-    by_prompt = defaultdict(list)
-    for episode in episodes:
-        by_prompt[transcript(episode.messages[: episode.opening])].append(episode)
+    """Return those to train on, and `most` of a held-out tenth.
+
+    All that share a prompt stay together, and so do those whose prompts go on from it, as later turns do.
+    """
+    starts = [_prompt_starts(episode) for episode in episodes]
+    prompts, by_prompt = {own[-1] for own in starts}, defaultdict(list)
+    for episode, own in zip(episodes, starts, strict=True):
+        by_prompt[next(start for start in own if start in prompts)].append(episode)
     if len(by_prompt) < 2:
         raise InputError(
             "with no env, algorithm.episodes needs two or more prompts, so that one can be held out"
@@ -72,6 +80,12 @@ def hold_out(
     groups = random.Random(derive_seed(seed, "split")).sample([*by_prompt.values()], len(by_prompt))
     count = max(len(groups) // 10, 1)
     return [each for group in groups[count:] for each in group], [group[0] for group in groups[:count]][:most]
+
+
+def _prompt_starts(episode: Trajectory) -> list[int]:
+    """A hash of its prompt's first message, of its first two, and so on."""
+    texts = (transcript([message]) for message in episode.messages[: episode.opening])
+    return [*accumulate(texts, lambda before, text: hash((before, text)), initial=0)][1:]
 
 
 async def mean_loss(model: Scorer, episodes: Sequence[Trajectory]) -> float:
