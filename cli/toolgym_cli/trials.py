@@ -105,6 +105,7 @@ def _docker(scratch: Path) -> str:
 
 def _vllm(scratch: Path) -> str:
     """It serves a tiny model of random weights, which needs no download."""
+    _versions("torch", "transformers")
     from toolgym_agent import SamplingParams
     from toolgym_trainer.config.sections import SamplerSettings
     from toolgym_trainer.diagnostics.reference import save_model

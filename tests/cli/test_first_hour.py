@@ -50,6 +50,13 @@ def test_doctor_tells_missing_from_broken_and_gives_each_a_fix(tmp_path):
     assert result.returncode == 1
 
 
+def test_nothing_is_broken_without_the_train_extra(tmp_path):
+    absent = "import sys; sys.modules |= dict.fromkeys(['torch', 'transformers', 'peft', 'ray'])"
+    (tmp_path / "sitecustomize.py").write_text(absent)
+    result = toolgym("doctor", "torch", "vllm", "ray", "tinker", "--json", PYTHONPATH=str(tmp_path))
+    assert [each["state"] for each in json.loads(result.stdout).values()] == ["missing"] * 4
+
+
 def test_doctor_knows_the_trainers_checks():
     assert tuple(checks.CHECKS) == CHECKS
 

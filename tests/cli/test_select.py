@@ -1,5 +1,6 @@
 """`toolgym select`"""
 
+import dataclasses
 import json
 import shlex
 from pathlib import Path
@@ -18,9 +19,10 @@ from toolgym import InputError
 from toolgym.chat.messages import image_urls
 from toolgym_agent import StopReason, load_episodes
 from toolgym_agent.storage import write_episodes
+from toolgym_cli.evaluation.saved import question_of
 from toolgym_trainer import load_recipe, train
 from toolgym_trainer.config.parsing import parse_overrides
-from toolgym_trainer.rollout.sft import read_demonstrations
+from toolgym_trainer.rollout.sft import hold_out, read_demonstrations
 from vision import noise
 
 
@@ -192,9 +194,39 @@ def test_good_episodes_are_ordinary_conversations_that_sft_reads(capsys):
         None,
         None,
     ]
-    assert len(read_demonstrations("good.jsonl", 1, set())) == found["conversations"]
+    read = read_demonstrations("good.jsonl", 1, set())
+    assert len(read) == found["conversations"]
+    trained, held_out = ([question_of(own) for own in side] for side in hold_out(read, 0, 9))
+    assert len({*trained}) == 3 == len({*trained, *held_out}) - 1
+    assert [*map(question_of, read_demonstrations("good.jsonl", 1, {*held_out}))] == sorted(
+        trained, key=[*map(question_of, read)].index
+    )
     flags = "--per-task", 1, "--max-rate", 0.75
     assert result_of(capsys, "select", "e.jsonl", "--messages", "few.jsonl", *flags)["conversations"] == 3
+
+
+def test_a_conversations_later_turns_are_held_out_with_its_first():
+    rows = []
+    for topic in "abc":
+        turns = [{"role": role, "content": f"{topic}{n}"} for n in range(3) for role in ("user", "assistant")]
+        rows += [{"prompt": turns[:end], "completion": turns[end : end + 1]} for end in (5, 1, 3)]
+    Path("turns.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    trained, (held_out,) = hold_out(read_demonstrations("turns.jsonl", 1, set()), 0, 9)
+    assert [own.messages[0] == held_out.messages[0] for own in trained] == [False] * 6
+    assert len(read_demonstrations("turns.jsonl", 1, {"a0"})) == 6
+
+
+def test_a_suites_folders_are_named_and_a_warning_is_of_the_chosen_task(capsys):
+    evaluated("toolgym/Math-v0")
+    (folder := Path("results/m")).mkdir(parents=True)
+    for name, stop in (("whole", StopReason.DONE), ("cut", StopReason.REPLY_LIMIT)):
+        with (folder / f"{name}.jsonl").open("w") as file:
+            write_episodes(file, [dataclasses.replace(own, stop=stop) for own in load_episodes("e.jsonl")])
+    with pytest.raises(InputError, match="name one of results/m"):
+        toolgym("select", "results", "--messages", "none.jsonl")
+    for name in ("whole", "cut"):
+        toolgym("select", folder, "--task", name, "--messages", f"{name}.jsonl")
+        assert ("100% of the episodes met a limit" in capsys.readouterr().err) == (name == "cut")
 
 
 def test_a_mixs_training_episodes_give_one_tasks_rows(tiny_model, capsys):

@@ -109,6 +109,14 @@ def test_a_released_run_opens_and_has_a_state(page, tmp_path):
     expect(page.locator(".warning")).to_have_count(0)
 
 
+def test_a_whole_number_is_one_setting_however_it_is_written(page, tmp_path):
+    make_run(tmp_path / "runs/a", "seed=1")
+    make_run(tmp_path / "runs/b", "seed=2", "sampler.timeout=1800.0")
+    page.goto(report(tmp_path / "runs"))
+    expect(page.locator("#run-differences tbody th")).to_have_text(["seed"])
+    expect(page.get_by_label("Mean over seeds")).to_be_visible()
+
+
 def test_a_folder_of_eval_files_shows_each_score_and_its_failures(page, tmp_path):
     (folder := tmp_path / "results").mkdir()
     (folder / "rows.jsonl").write_text(
@@ -122,6 +130,8 @@ def test_a_folder_of_eval_files_shows_each_score_and_its_failures(page, tmp_path
     with viewing(folder) as address:
         page.goto(address)
         expect(page.get_by_role("checkbox", name="jsonl")).to_have_count(2)
+        expect(page.locator("#scores button")).to_have_count(2)
+        assert page.evaluate("scrollY") == 0
         expect(entry(page, "b/Math-v0.jsonl")).to_contain_text("Evaluated on 1 of 4 tasks")
         expect(own := entry(page, "a/Math-v0.jsonl")).to_contain_text(
             "a on toolgym/Math-v0Score 0.25 (95% interval"

@@ -137,6 +137,7 @@ def test_a_run_is_never_overwritten_or_resumed_with_other_settings(recipe, tmp_p
             "prompt of task 1 takes 2019 tokens.*1024",
         ),
         ("model=./no/such/model", "there is no model folder"),
+        ("model=runs/no--hub", "there is no such folder, and the hub did not give it"),
         ("backend.name=locl", r"did you mean local\?"),
         ("backend.name=no_such_module:Backend", "cannot load the backend"),
         ("backend.kwargs.devise=cpu", "devise"),

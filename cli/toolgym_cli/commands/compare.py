@@ -89,6 +89,8 @@ def compare(
     header = ["", "tasks", "A", "B", "B - A", "95% interval", "better", "worse"]
     show_table([header, *(_row(name, own) for name, own in [*by_task.items(), ("all", whole)])])
     stdout.print(plain(f"\n{_verdict(whole)}", "bold"))
+    if second and all(RunFolder(own.expanduser()).config.is_file() for own in (first, second)):
+        stdout.print(plain("The interval covers the choice of tasks, and not of training seeds."))
     for title, sign in (("Better", 1), ("Worse", -1)):
         _show_changes(title, [pair for pair in changed if sign * change_of(pair) > 0], show, bool(by_task))
 
@@ -101,11 +103,7 @@ def _read(path: Path) -> _Result:
         return _of_run(path, step)
     if not path.is_dir():
         return _of_files(str(path), {"": path})
-    if not (files := eval_files(path)):
-        inside = [str(each) for each in sorted(path.iterdir()) if each.is_dir() and eval_files(each)]
-        advice = f"; name one of {', '.join(inside)}" if inside else ""
-        raise InputError(f"{path} holds no files of episodes{advice}")
-    return _of_files(str(path), {file.stem: file for file in files})
+    return _of_files(str(path), {file.stem: file for file in eval_files(path)})
 
 
 def _before_and_after(path: Path) -> tuple[_Result, _Result]:

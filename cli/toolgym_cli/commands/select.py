@@ -65,11 +65,7 @@ def select(
     if not least <= most:
         raise InputError(f"--min-rate is {least:g}, which is above --max-rate")
     files = _files(source := source.expanduser())
-    rates, origins = _pass_rates(files, min_reward)
-    if task and (names := {name for name, _ in rates}) != {""}:
-        if task not in names:
-            raise InputError(f"the episodes have no task {task}; {suggestion(task, names)}")
-        rates = {key: rate for key, rate in rates.items() if key[0] == task}
+    rates, origins = _pass_rates(files, min_reward, task)
     is_mixed_only = bool(rows) and min_rate is None and max_rate is None
     chosen = {
         key for key, rate in rates.items() if (0 < rate < 1 if is_mixed_only else least <= rate <= most)
@@ -100,9 +96,9 @@ def select(
 def _files(source: Path) -> list[Path]:
     if not source.is_dir():
         return [source]
-    run = RunFolder(source)
-    training = sorted(path for kind, _, path in run.episode_files() if kind == "step")
-    if not (files := training if run.config.is_file() else eval_files(source)):
+    if not (run := RunFolder(source)).config.is_file():
+        return eval_files(source)
+    if not (files := sorted(path for kind, _, path in run.episode_files() if kind == "step")):
         raise InputError(f"{source} holds no saved episodes")
     return files
 
@@ -118,7 +114,7 @@ def _run_of(file: Path) -> RunFolder | None:
 
 
 def _pass_rates(
-    files: Sequence[Path], min_reward: float
+    files: Sequence[Path], min_reward: float, task: str | None
 ) -> tuple[dict[tuple[str, int], float], dict[str, tuple[Path, str]]]:
     """Return each task's rate by its name and index, and for each name a file and the task's id."""
     passes, origins, stops = defaultdict(list), {}, []
@@ -126,9 +122,13 @@ def _pass_rates(
         unnamed = _name_of(file, files)
         for episode in load_without_images(file):
             origins[name := episode.task or unnamed] = file, episode.task_id
+            if task and name not in ("", task):  # for episodes with no name, `task` is an id
+                continue
             stops.append(episode.stop)
             if episode.reward is not None:
                 passes[name, episode.index].append(episode.reward >= min_reward)
+    if task and task not in origins and [*origins] != [""]:
+        raise InputError(f"the episodes have no task {task}; {suggestion(task, origins)}")
     note_limits("The pass rates", stops)
     return {key: fmean(own) for key, own in passes.items()}, origins
 
@@ -220,7 +220,7 @@ def _write_messages(
     if faults:
         note(f"{len(faults)} episodes are left out. The first: {faults[0]}", "yellow")
     if not written:
-        raise InputError(f"no episode is whole and has a reward of at least {min_reward:g}; see --min-reward")
+        raise InputError(f"no episode has a --min-reward of {min_reward:g}, with no reply that was cut off")
     if repeats:
         note(f"{repeats} episodes repeat another word for word, and are left out.", "dim")
     return {

@@ -29,7 +29,7 @@ def proxy(
     image_kwargs: ImageSettings = None,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs, and print its address once it is ready."""
-    require_extra("proxy", "toolgym proxy", ["fastapi", "uvicorn"])
+    require_extra("proxy,train", "toolgym proxy", ["fastapi", "uvicorn", "torch"])
     from toolgym_agent.serving.http import listen
 
     key = os.environ.get("TOOLGYM_API_KEY") or None

@@ -161,7 +161,9 @@ class _Display(toolgym_trainer.Monitor):
     def on_step(self, metrics: Mapping[str, Any]) -> None:
         self._bars.advance(self._steps_bar)
         minutes, seconds = divmod(round(time.monotonic() - self._started), 60)
-        by_task = (f"  {name} {_reward(each)}" for name, each in metrics.get("by_task", {}).items())
+        is_played = metrics["entropy"] is not None or not metrics["groups_trained"]
+        tasks = metrics.get("by_task", {}) if is_played else {}
+        by_task = (f"  {name} {_reward(each)}" for name, each in tasks.items())
         by_seat = (f"  {seat} {reward:.2f}" for seat, reward in metrics.get("by_seat", {}).items())
         gap = "" if metrics["logprob_gap"] is None else f"gap {metrics['logprob_gap']:.0e}  "
         stale = f"stale {metrics['staleness']:.1f}  " if metrics["staleness"] else ""
@@ -171,7 +173,7 @@ class _Display(toolgym_trainer.Monitor):
         played = f"reward {_reward(metrics)}  groups {metrics['groups_trained']}/{metrics['groups']}  "
         note(
             f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}  "
-            f"{played * (metrics['entropy'] is not None or not metrics['groups_trained'])}"
+            f"{played * is_played}"
             f"grad {metrics['grad_norm']:5.2f}  "
             f"{loss}{gap}{stale}{kl}{minutes}:{seconds:02d}{''.join([*by_task, *by_seat])}"
         )

@@ -52,7 +52,14 @@ def is_eval_file(path: Path) -> bool:
 
 
 def eval_files(folder: Path) -> list[Path]:
-    return sorted(filter(is_eval_file, folder.iterdir()))
+    if files := sorted(filter(is_eval_file, folder.iterdir())):
+        return files
+    inside = [
+        str(own) for own in sorted(folder.iterdir()) if own.is_dir() and any(map(is_eval_file, own.iterdir()))
+    ]
+    raise InputError(
+        f"{folder} holds no files of episodes" + f"; name one of {', '.join(inside)}" * bool(inside)
+    )
 
 
 def question_place(episode: Trajectory) -> int:
@@ -126,7 +133,9 @@ def _earlier_rows(out: Path, record: Record) -> dict[str, int]:
         return record.rows
     for key, now in record.settings.items():
         if (then := earlier.settings.get(key, now)) != now:
-            raise InputError(f"the saved episodes' {key} is {then}, and not {now}")
+            raise InputError(
+                f"the saved episodes' {key} is {then}, and not {now}. Keep it, or name another --out"
+            )
     return earlier.rows
 
 

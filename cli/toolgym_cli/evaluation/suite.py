@@ -1,6 +1,7 @@
 """What `toolgym eval` is to score: some models on some tasks, from its flags or from a YAML file."""
 
 import dataclasses
+import difflib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -119,9 +120,22 @@ def read_suite(name: str, models: Sequence[str], flags: Mapping[str, Any]) -> Su
             raise InputError(f"defaults must hold settings as `key: value` lines, not {defaults!r:.60}")
         look_for_modules(found, [path.absolute().parent])
         own = found.get("models")
-        is_choice = isinstance(own, dict) and models and all(model in own for model in models)
-        chosen = {model: found["models"][model] for model in models} if is_choice else [*models] or own
-        return make_suite(chosen, found.get("tasks"), defaults, flags)
+        if models:
+            own = _chosen(models, own if isinstance(own, dict) else {}, "base_url" in {*defaults, *flags})
+        return make_suite(own, found.get("tasks"), defaults, flags)
+
+
+def _chosen(models: Sequence[str], named: Mapping[str, Any], is_endpoint: bool) -> dict[str, Any]:
+    others = [model for model in models if model not in named]
+    for model in others:
+        is_bare = not (is_endpoint or "/" in model or Path(model).exists())
+        if is_bare and (close := difflib.get_close_matches(model, map(str, named), n=1, cutoff=0.8)):
+            raise InputError(f"it has no model {model}; did you mean {close[0]}?")
+    picked = {model: named[model] for model in models if model in named}
+    added = _by_name("models", others, "model") if others else {}
+    for name in picked.keys() & added.keys():
+        raise InputError(f"two models would have the name {name}; add the new one to the file")
+    return picked | added
 
 
 def make_suite(models: Any, tasks: Any, defaults: Mapping[str, Any], flags: Mapping[str, Any]) -> Suite:

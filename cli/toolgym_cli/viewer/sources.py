@@ -268,6 +268,8 @@ def _shown_change(change: Mapping[str, Any]) -> dict[str, str]:
 def _shown_value(name: str, value: object) -> str:
     if isinstance(value, str) and _SECRET_NAME.search(name):
         return "***"
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        value = int(value)  # a resume writes 1800 as 1800.0
     text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
     return _without_secrets(text[: 4 * BRIEF])
 

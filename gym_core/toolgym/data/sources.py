@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from toolgym.data.task import BadRow, Task
+from toolgym.data.task import BadRow, MissingFieldError, Task
 from toolgym.errors import BadRowError, InfrastructureError, InputError, describe
 
 logger = logging.getLogger(__name__)
@@ -116,6 +116,8 @@ def _read_all(rows: Rows, reader: RowReader, skip_bad: bool) -> Rows:
                 first = faults[min(faults)]
                 if len(faults) > 1 and isinstance(first, InputError):
                     first.args = (f"{first} (over a tenth of the rows are unusable)",)
+                if isinstance(first, MissingFieldError):
+                    first.args = (f"{first}. If a column has another name, map it with columns=",)
                 raise first from first.__cause__
             return _bad_row(rows, index, error)
 

@@ -106,7 +106,12 @@ def read_config(name: str) -> Any:
             raise InputError(f"this run has an adapter for each seat, so name one, such as {seats[0]}")
         raise InputError(f"{name} holds no config.json, so it is not a model's folder")
     with loading(name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        try:
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        except OSError as error:
+            if Path(name).is_dir():
+                raise
+            raise OSError(f"there is no such folder, and the hub did not give it: {error}") from error
     if not auto_class(config):
         raise InputError(f"{name} is a {config.model_type} model, not a causal language model")
     return config

@@ -13,6 +13,7 @@ function draw() {
 
 async function followRuns() {
   do {
+    const isOpening = !hasRuns; // then a page that has not been scrolled stays at its top
     try {
       const hasChanged = await readRuns();
       showTrouble(null);
@@ -21,7 +22,7 @@ async function followRuns() {
         steadily(draw);
       } else drawEpisodes(); // a search that was under way has not seen the last change
       while (list.isBusy && !list.keys.length && runs.some((run) => !run.outcome)) await pause(20); // the first screen goes first
-      await readOutcomes(() => steadily(drawSummary));
+      await readOutcomes(() => (isOpening && !scrollY ? drawSummary() : steadily(drawSummary)));
     } catch (error) {
       showTrouble(error);
     }
