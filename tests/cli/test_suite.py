@@ -120,10 +120,10 @@ def test_a_flag_picks_one_of_the_files_models(asked, capsys):
     assert {each["model"] for each in asked} == {"says-yes", "new"}
 
 
-def test_a_mistyped_name_is_not_looked_for_on_the_hub():
-    Path("own.yaml").write_text("models: {trained: runs/first}\ntasks: [toolgym/Math-v0]")
+def test_a_mistyped_name_is_not_looked_for_on_the_hub(tmp_path):
+    (suite := tmp_path / "own.yaml").write_text("models: {trained: runs/first}\ntasks: [toolgym/Math-v0]")
     with pytest.raises(InputError, match="did you mean trained"):
-        toolgym("eval", "own.yaml", "--model", "traind")
+        toolgym("eval", suite, "--model", "traind")
 
 
 def test_a_tight_limit_is_not_left_to_look_like_a_bad_model(tiny_model, tmp_path, capsys):
