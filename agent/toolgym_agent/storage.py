@@ -83,7 +83,9 @@ def parse_episode(line: bytes) -> Trajectory:
             return _QUICK.decode(line)
     try:
         return _from_row(as_task(json.loads(line), "it"))
-    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+    except json.JSONDecodeError as error:
+        raise InputError(f"it is not JSON: {error.msg} (character {error.pos + 1})") from error
+    except (UnicodeError, RecursionError) as error:
         raise InputError(f"it is not JSON: {describe(error)}") from error
 
 

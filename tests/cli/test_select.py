@@ -205,6 +205,13 @@ def test_good_episodes_are_ordinary_conversations_that_sft_reads(capsys):
     assert result_of(capsys, "select", "e.jsonl", "--messages", "few.jsonl", *flags)["conversations"] == 3
 
 
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_episodes_of_a_test_come_with_a_warning(capsys, split):
+    evaluated("toolgym/Math-v0", f"split={split}")
+    toolgym("select", "e.jsonl", "--messages", "good.jsonl")
+    assert ("has seen that test" in capsys.readouterr().err) == (split == "test")
+
+
 def test_a_conversations_later_turns_are_held_out_with_its_first():
     rows = []
     for topic in "abc":

@@ -184,6 +184,8 @@ def test_a_real_mix_and_real_sft_have_their_own_charts(page, tiny_model, tmp_pat
     )
     page.goto(report(tmp_path / "sft"))
     expect(entry(page, "sft")).to_contain_text("Held-out loss")
+    expect(page.locator("#rows [data-name=reward]").first).to_have_text("none")
+    expect(page.locator("#rows [data-name=tokens]").first).not_to_have_text("0")
     assert (titles(page)[:2], "Reward" in titles(page)) == (["Held-out loss", "Loss"], False)
     page.locator("#rows tr").first.click()
     expect(page.locator(".chosen .trained .sampled")).to_contain_text("A")

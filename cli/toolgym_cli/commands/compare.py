@@ -116,7 +116,10 @@ def _before_and_after(path: Path) -> tuple[_Result, _Result]:
 
 def _evaluated_steps(run: Path) -> list[int]:
     if not (steps := sorted({step for _, step, _ in RunFolder(run).eval_files()})):
-        raise InputError(f"{run} holds no evaluation's episodes")
+        advice = "; it has no task, so `toolgym view` shows its held-out loss" * bool(
+            RunFolder(run).held_out_losses()
+        )
+        raise InputError(f"{run} holds no evaluation's episodes{advice}")
     return steps
 
 

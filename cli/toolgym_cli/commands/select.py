@@ -77,8 +77,12 @@ def select(
         raise InputError(f"no task's pass rate is in the range. Of {len(rates)} tasks, {spread}; {advice}")
     if messages:
         result = _write_messages(files, chosen, min_reward, per_task, messages.expanduser())
-        if _run_of(source) and source.name.startswith("eval"):
-            note("These are a run's test episodes, so a model that learns them has seen its test.", "yellow")
+        if any(_is_of_a_test(origins[name][0]) for name in {name for name, _ in chosen}):
+            note(
+                "These episodes are from an evaluation without split=train, "
+                "so a model that learns them has seen that test.",
+                "yellow",
+            )
         text = f"{messages}: {result['conversations']} conversations, of {result['tasks']} tasks"
     else:
         assert rows
@@ -111,6 +115,14 @@ def _name_of(file: Path, files: Sequence[Path]) -> str:
 def _run_of(file: Path) -> RunFolder | None:
     above = (RunFolder(each.parent) for each in file.absolute().parents[:3] if each.name == "episodes")
     return next((run for run in above if run.config.is_file()), None)
+
+
+def _is_of_a_test(file: Path) -> bool:
+    if _run_of(file):
+        return file.name.startswith("eval")
+    return (record := read_record(file)) is not None and record.settings.get("arguments", {}).get(
+        "split"
+    ) != "train"
 
 
 def _pass_rates(

@@ -90,9 +90,9 @@ def rows(part: Part, vocabulary: Vocabulary | None) -> Shown:
             "group": episode.group,
             "member": episode.member,
             "seat": episode.seat,
-            "reward": episode.reward,
+            "reward": None if _is_conversation(episode) else episode.reward,
             "stop": episode.stop,
-            "tokens": episode.sampled_tokens,
+            "tokens": episode.sampled_tokens or sum(len(own.positions) for own in episode.branches),
             "question": prompt.question,
             "reply": reply[:BRIEF],
             "reason": reason[:BRIEF],
@@ -145,7 +145,9 @@ def wholes(part: Part, vocabulary: Vocabulary | None) -> Shown:
 
     def whole(episode: Trajectory) -> Shown:
         has_images = bool(urls_in(episode.messages))
+        unscored: Shown = {"reward": None, "rewards": []} if _is_conversation(episode) else {}
         return {name: getattr(episode, name) for name in _AS_THEY_ARE} | {
+            **unscored,
             "asked": question_place(episode),
             "why": why_unfinished(episode),
             "messages": [*map(_shown, episode.messages)],
@@ -173,6 +175,11 @@ def _each(part: Part, show: Callable[[Trajectory], Shown]) -> Shown:
         except MALFORMED as error:
             faults.append(f"{part.path}, line {line + 1}: {describe(error)}")
     return {"episodes": shown, "faults": faults}
+
+
+def _is_conversation(episode: Trajectory) -> bool:
+    """One that SFT read from a file. Nothing scored it, and its zero rewards only count its turns."""
+    return episode.trained and not (episode.sampled_tokens or episode.reason or any(episode.rewards))
 
 
 def _is_reply(message: Message) -> bool:

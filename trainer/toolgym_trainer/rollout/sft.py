@@ -54,7 +54,9 @@ def read_demonstrations(pattern: str, min_reward: float | None, eval_questions: 
     if not unseen:
         raise InputError(f"every episode in {pattern} is of a task that the run is tested on")
     if left_out := len(kept) - len(unseen):
-        logger.warning("%d saved episodes are of test tasks, and are left out of training.", left_out)
+        logger.warning(
+            "%d saved episodes are of this run's test tasks, and are left out of training.", left_out
+        )
     return unseen
 
 
