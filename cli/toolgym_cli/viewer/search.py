@@ -5,6 +5,8 @@ each distinct message, and each distinct line of tokens, is read once.
 """
 
 import functools
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -52,7 +54,7 @@ def may_match(path: Path, number: int, vocabulary: Vocabulary | None, text: str)
         branches = {bytes(branch.tokens) for own in episodes for branch in own.branches}
         return (
             any(is_in_reason(own.reason, own.stop, own.cut_off, own.unfinished) for own in episodes)
-            or any(wanted in _folded(found) for message in messages for found in searched_texts(message))
+            or _is_in(wanted, chain.from_iterable(map(searched_texts, messages)))
             or (vocabulary is not None and _is_in_tokens(wanted, branches, vocabulary))
         )
     except (*MALFORMED, RecursionError, OSError):
@@ -61,10 +63,23 @@ def may_match(path: Path, number: int, vocabulary: Vocabulary | None, text: str)
 
 def _is_in_tokens(wanted: str, branches: set[bytes], vocabulary: Vocabulary) -> bool:
     """Each branch is a JSON list, which is cut into lines before its numbers are parsed."""
-    text_of = functools.cache(lambda line: _folded(vocabulary.text(_TOKENS(b"[%b]" % line))))
     line_break = b", %d, " % vocabulary.line_break
-    lines = (map(text_of, tokens[1:-1].split(line_break)) for tokens in branches)
-    return any(wanted in " ".join(filter(None, own)) for own in lines)
+    cut = [tokens[1:-1].split(line_break) for tokens in branches]
+    texts = {line: vocabulary.text(_TOKENS(b"[%b]" % line)) for line in {*chain.from_iterable(cut)}}
+    if not _has_words(wanted, "\n".join(texts.values())):
+        return False
+    folded = {line: _folded(text) for line, text in texts.items()}
+    return any(wanted in " ".join(filter(None, map(folded.get, lines))) for lines in cut)
+
+
+def _is_in(wanted: str, texts: Iterable[str]) -> bool:
+    whole = "\0".join(texts)
+    return _has_words(wanted, whole) and wanted in _folded(whole)
+
+
+def _has_words(wanted: str, text: str) -> bool:
+    """It costs far less than folding."""
+    return all(map(text.upper().__contains__, wanted.split()))
 
 
 def _folded(text: str) -> str:

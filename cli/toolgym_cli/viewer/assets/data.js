@@ -92,9 +92,9 @@ async function* rowsOf(parts, text = "") {
   const batches = [];
   let room = 0;
   for (const part of parts) {
-    if (room <= 0 || batches.at(-1).length >= Math.min(2 ** (batches.length - 1), 32)) {
+    if (room <= 0 || batches.at(-1).length >= Math.min(2 ** (batches.length - 1), 64)) {
       batches.push([]);
-      room = 4 * PART_BYTES;
+      room = (text ? 16 : 4) * PART_BYTES;
     }
     batches.at(-1).push(part);
     room -= part.bytes;
