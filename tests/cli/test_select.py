@@ -212,6 +212,19 @@ def test_episodes_of_a_test_come_with_a_warning(capsys, split):
     assert ("has seen that test" in capsys.readouterr().err) == (split == "test")
 
 
+def test_a_test_that_gives_no_episode_brings_no_warning(capsys):
+    Path("m").mkdir()
+    for split in ("train", "test"):
+        evaluated("toolgym/Math-v0", f"split={split}")
+        for name in ("e.jsonl", "e.settings.json"):
+            Path(name).rename(f"m/{split}{name[1:]}")
+    failed = [dataclasses.replace(own, rewards=[0.0]) for own in load_episodes("m/test.jsonl")]
+    with Path("m/test.jsonl").open("w") as file:
+        write_episodes(file, failed)
+    toolgym("select", "m", "--messages", "good.jsonl")
+    assert "has seen that test" not in capsys.readouterr().err
+
+
 def test_a_conversations_later_turns_are_held_out_with_its_first():
     rows = []
     for topic in "abc":

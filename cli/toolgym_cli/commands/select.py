@@ -77,12 +77,6 @@ def select(
         raise InputError(f"no task's pass rate is in the range. Of {len(rates)} tasks, {spread}; {advice}")
     if messages:
         result = _write_messages(files, chosen, min_reward, per_task, messages.expanduser())
-        if any(_is_of_a_test(origins[name][0]) for name in {name for name, _ in chosen}):
-            note(
-                "These episodes are from an evaluation without split=train, "
-                "so a model that learns them has seen that test.",
-                "yellow",
-            )
         text = f"{messages}: {result['conversations']} conversations, of {result['tasks']} tasks"
     else:
         assert rows
@@ -209,10 +203,11 @@ def _write_messages(
 ) -> dict[str, Any]:
     """With `per_task`, a file's best episodes go first."""
     written: Counter[tuple[str, int]] = Counter()
-    seen, repeats, faults = set(), 0, []
+    seen, repeats, faults, tests = set(), 0, [], []
     with options.new_jsonl_file(out, "--messages") as target:
         assert target
         for file in files:
+            before = written.total()
             good, unnamed = whole_episodes(load_episodes(file), str(file), min_reward), _name_of(file, files)
             for episode in sorted(good, key=lambda own: (own.index, -(own.reward or 0), own.member)):
                 key = episode.task or unnamed, episode.index
@@ -229,6 +224,14 @@ def _write_messages(
                     seen.add(hash(text))
                     written[key] += 1
                     target.write(text)
+            if written.total() > before and _is_of_a_test(file):
+                tests.append(str(file))
+    if tests:
+        names = ", ".join(tests)
+        note(
+            f"{names}: evaluated without split=train, so a model that learns from it has seen that test.",
+            "yellow",
+        )
     if faults:
         note(f"{len(faults)} episodes are left out. The first: {faults[0]}", "yellow")
     if not written:

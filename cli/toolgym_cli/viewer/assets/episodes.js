@@ -18,7 +18,10 @@ function readFilters() {
   const within = (value, least, most) =>
     (least === "" || (value != null && value >= Number(least))) && (most === "" || (value != null && value <= Number(most)));
   const [task, pattern] = [values.task.trim(), patternOf(values.text)];
-  const outcomeOf = ({ reward }) => (reward != null && reward >= FULL_REWARD ? "passed" : "failed");
+  const outcomeOf = ({ reward, stop }) => {
+    if (reward == null) return stop === "done" ? "neither" : "failed"; // the first is a conversation of SFT
+    return reward >= FULL_REWARD ? "passed" : "failed";
+  };
   return {
     pattern,
     takesFile: (file) => ["", file.kind].includes(values.kind) && within(file.step, values.first, values.last),
