@@ -35,8 +35,11 @@ def wait_for(page, status: str) -> None:
     """Playwright's own waiting looks only twice a second, and competes for the CPU."""
     page.evaluate(
         """async status => {
-            while (!document.querySelector("[role=status]")?.textContent.includes(status))
+            const deadline = Date.now() + 600_000;
+            while (!document.querySelector("[role=status]")?.textContent.includes(status)) {
+                if (Date.now() > deadline) throw new Error(`The page never said: ${status}`);
                 await new Promise(resolve => setTimeout(resolve, 10));
+            }
         }""",
         status,
     )

@@ -114,9 +114,8 @@ def _run_of(file: Path) -> RunFolder | None:
 def _is_of_a_test(file: Path) -> bool:
     if _run_of(file):
         return file.name.startswith("eval")
-    return (record := read_record(file)) is not None and record.settings.get("arguments", {}).get(
-        "split"
-    ) != "train"
+    record = read_record(file)
+    return record is not None and record.settings.get("arguments", {}).get("split") != "train"
 
 
 def _pass_rates(
@@ -203,11 +202,11 @@ def _write_messages(
 ) -> dict[str, Any]:
     """With `per_task`, a file's best episodes go first."""
     written: Counter[tuple[str, int]] = Counter()
-    seen, repeats, faults, tests = set(), 0, [], []
+    seen, repeats, faults, tests = set[int](), 0, [], []
     with options.new_jsonl_file(out, "--messages") as target:
         assert target
         for file in files:
-            before = written.total()
+            before = len(seen)
             good, unnamed = whole_episodes(load_episodes(file), str(file), min_reward), _name_of(file, files)
             for episode in sorted(good, key=lambda own: (own.index, -(own.reward or 0), own.member)):
                 key = episode.task or unnamed, episode.index
@@ -224,7 +223,7 @@ def _write_messages(
                     seen.add(hash(text))
                     written[key] += 1
                     target.write(text)
-            if written.total() > before and _is_of_a_test(file):
+            if len(seen) > before and _is_of_a_test(file):
                 tests.append(str(file))
     if tests:
         names = ", ".join(tests)

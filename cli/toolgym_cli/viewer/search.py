@@ -4,9 +4,8 @@ The page does the search itself, in those rows. A part's episodes repeat their p
 each distinct message, and each distinct line of tokens, is read once.
 """
 
-import functools
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 
 import msgspec
@@ -42,23 +41,21 @@ def may_match(path: Path, number: int, vocabulary: Vocabulary | None, text: str)
     if path.suffix != ".jsonl":
         return True
     wanted = _folded(text)
-
-    @functools.cache
-    def is_in_reason(reason: str, stop: StopReason | None, cut_off: bool, unfinished: str) -> bool:
-        ended = Trajectory(index=0, stop=stop, cut_off=cut_off, unfinished=unfinished)
-        return wanted in _folded(reason or why_unfinished(ended))
-
     try:
         episodes = _EPISODES(read_bytes(path, number)[1])
         messages = map(_MESSAGE, {bytes(message) for own in episodes for message in own.messages})
         branches = {bytes(branch.tokens) for own in episodes for branch in own.branches}
-        return (
-            any(is_in_reason(own.reason, own.stop, own.cut_off, own.unfinished) for own in episodes)
-            or _is_in(wanted, chain.from_iterable(map(searched_texts, messages)))
-            or (vocabulary is not None and _is_in_tokens(wanted, branches, vocabulary))
+        endings = {(own.reason, own.stop, own.cut_off, own.unfinished) for own in episodes}
+        texts = chain(starmap(_reason, endings), *map(searched_texts, messages))
+        return _is_in(wanted, texts) or (
+            vocabulary is not None and _is_in_tokens(wanted, branches, vocabulary)
         )
     except (*MALFORMED, RecursionError, OSError):
         return True
+
+
+def _reason(reason: str, stop: StopReason | None, cut_off: bool, unfinished: str) -> str:
+    return reason or why_unfinished(Trajectory(index=0, stop=stop, cut_off=cut_off, unfinished=unfinished))
 
 
 def _is_in_tokens(wanted: str, branches: set[bytes], vocabulary: Vocabulary) -> bool:
